@@ -21,7 +21,7 @@ struct Refusal : std::invalid_argument {
 
 enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat8 };
 enum class Norm : uint8_t { kLayer, kRms };
-enum class Schedule : uint8_t { kAuto, kPersistent, kTiled };
+enum class Schedule : uint8_t { kAuto, kPersistent, kNonPersistent };
 
 FUSED_NORM_HOST_DEVICE constexpr int size_of(DType dtype) {
   return dtype == DType::kFloat32 ? 4 : dtype == DType::kFloat8 ? 1 : 2;
@@ -30,14 +30,14 @@ FUSED_NORM_HOST_DEVICE constexpr int size_of(DType dtype) {
 // Rows of contiguous elements under two leading strides, so that heads cut from a fused qkv need no copy.
 struct Rows {
   char* data;
-  int64_t stride;       // bytes from a row to the next of its group
-  int64_t jump;         // further bytes at each new group
-  uint32_t group_rows;  // 0: one group. Otherwise there are fewer than 2**32 rows.
+  int64_t stride;       // bytes from a row to the next along the inner dimension
+  int64_t jump;         // further bytes at each step of the outer dimension
+  uint32_t inner_rows;  // the inner dimension's size, or 0 with one stride. With two, there are under 2**32 rows.
   DType dtype;
 
   FUSED_NORM_HOST_DEVICE char* at(int64_t row) const {
     char* start = data + row * stride;
-    return group_rows ? start + (static_cast<uint32_t>(row) / group_rows) * jump : start;
+    return inner_rows ? start + (static_cast<uint32_t>(row) / inner_rows) * jump : start;
   }
 };
 
@@ -51,7 +51,7 @@ struct Vector {
 struct Dropout {
   const uint64_t* seed;  // null: no dropout
   uint32_t threshold;    // an element is dropped if its 16 random bits are below this
-  float scale;           // 1 / (1 - p)
+  float factor;          // 1 / (1 - p)
 };
 
 // What forward and backward have in common.
@@ -83,7 +83,16 @@ struct BackwardArgs : Problem {
   Rows grad_output, grad_residual_out, saved, grad_input, grad_residual;
   Vector grad_weight, grad_bias;
   bool from_output;  // `saved` is forward's output, not the row it normalized; only then is `bias` present
+  // With `from_output`, the CUDA kernel stores 1 here if a column fails `can_rebuild`, and else leaves it alone. It may
+  // be null, and may point to pinned host memory.
+  int32_t* rebuild_failed;
 };
+
+// Whether xhat = (y - bias) / weight is accurate enough for backward. `weight` includes the 1 of `zero_centered`.
+FUSED_NORM_HOST_DEVICE inline bool can_rebuild(float weight, float bias, DType output) {
+  const float smallest_normal = output == DType::kFloat16 ? 0x1p-14f : 0x1p-126f;
+  return (bias < 0 ? -bias : bias) + smallest_normal <= 8 * (weight < 0 ? -weight : weight);
+}
 
 // Scratch memory on the tensors' device. A backend that needs more launches nothing and returns how much.
 struct Workspace {

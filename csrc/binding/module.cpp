@@ -55,7 +55,7 @@ void read_problem(Operands& operands, const py::tuple& tensors, const py::tuple&
   const py::handle persistent = item(config, kPersistent);
   if (!persistent.is_none()) {
     if (!PyBool_Check(persistent.ptr())) refuse("persistent", "is not True, False or None");
-    problem.schedule = flag(persistent) ? Schedule::kPersistent : Schedule::kTiled;
+    problem.schedule = flag(persistent) ? Schedule::kPersistent : Schedule::kNonPersistent;
   }
   problem.zero_centered = flag(item(config, kZeroCentered));
   problem.weight = operands.vector(item(tensors, 1), "weight", Access::kRead);
@@ -170,7 +170,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_instruction_sets", cpu_instruction_sets);
   module.def("set_cpu_instruction_set", cpu::set_instruction_set);
   module.def("cuda_build", cuda::describe_build);
-  module.def("cuda_obstacle", cuda::obstacle);
+  module.def("cuda_obstacle", cuda::unavailable_reason);
   module.def("get_tuning", get_tuning);
   module.def("set_tuning", cuda::set_tuning);
 }

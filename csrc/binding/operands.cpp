@@ -44,7 +44,7 @@ bool rows_are_apart(Level near, Level far, int64_t width) {
 
 bool coincide(const Rows& a, const Rows& b) {
   return a.data == b.data && a.dtype == b.dtype && a.stride == b.stride && a.jump == b.jump &&
-         a.group_rows == b.group_rows;
+         a.inner_rows == b.inner_rows;
 }
 
 void require_float(const Tensor& tensor, const char* name, bool may_be_fp8 = false) {
@@ -112,7 +112,7 @@ Rows Operands::to_rows(const Tensor& tensor, const char* name, Access access, co
   Rows rows{tensor.data, inner.stride * item, 0, 0, tensor.dtype};
   if (outer.count > 1) {
     if (rows_ > UINT32_MAX) refuse(name, "has two leading strides and 2**32 rows or more");
-    rows.group_rows = static_cast<uint32_t>(inner.count);
+    rows.inner_rows = static_cast<uint32_t>(inner.count);
     rows.jump = (outer.stride - inner.count * inner.stride) * item;
   }
   const int64_t extent = (inner.count - 1) * inner.stride + (outer.count - 1) * outer.stride + width_;

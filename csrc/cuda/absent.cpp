@@ -3,15 +3,19 @@
 
 namespace fused_norm::cuda {
 
-std::string obstacle(int) {
+std::string unavailable_reason(int) {
   return "fused_norm was built without CUDA; install it again on Linux, without FUSED_NORM_NO_CUDA";
 }
 
-int64_t run(const ForwardArgs&, Workspace, int device, uintptr_t) { throw std::runtime_error(obstacle(device)); }
-int64_t run(const BackwardArgs&, Workspace, int device, uintptr_t) { throw std::runtime_error(obstacle(device)); }
+int64_t run(const ForwardArgs&, Workspace, int device, uintptr_t) {
+  throw std::runtime_error(unavailable_reason(device));
+}
+int64_t run(const BackwardArgs&, Workspace, int device, uintptr_t) {
+  throw std::runtime_error(unavailable_reason(device));
+}
 
 std::string describe_build() { return ""; }
 std::map<std::string, int> tuning_values() { return {}; }
-void set_tuning(const std::string&, int) { throw std::runtime_error(obstacle(0)); }
+void set_tuning(const std::string&, int) { throw std::runtime_error(unavailable_reason(0)); }
 
 }  // namespace fused_norm::cuda

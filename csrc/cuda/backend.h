@@ -17,7 +17,7 @@ int64_t run(const BackwardArgs& args, Workspace workspace, int device, uintptr_t
 std::string describe_build();
 
 // Why the kernels cannot run on `device`, with the cure, or "" if they can.
-std::string obstacle(int device);
+std::string unavailable_reason(int device);
 
 // The fields of `Tuning` in plan.h by name, for sweeps and tests.
 std::map<std::string, int> tuning_values();

@@ -127,7 +127,7 @@ void LoadedKernel::launch(const Geometry& geometry, const void* parameter, uintp
 
 std::string describe_build() { return "CUDA " + spell_version(CUDART_VERSION) + " for " FUSED_NORM_ARCHITECTURES; }
 
-std::string obstacle(int device) {
+std::string unavailable_reason(int device) {
   cudaFuncAttributes kernel{};
   cudaError_t error = make_current(device);
   if (error == cudaSuccess) error = cudaFuncGetAttributes(&kernel, finalize_kernel());

@@ -72,7 +72,7 @@ class Mask {
 #pragma GCC unroll 4
     for (int i = 0; i < kParts; ++i) {
       const uint32_t bits = read<PackBits>(kept_ + column % kColumns / kColumnsPerDraw) >> i * kLanes;
-      pack.part[i] = Floats(Ints(splat(problem.dropout.scale)) & ((bit & bits) != 0));
+      pack.part[i] = Floats(Ints(splat(problem.dropout.factor)) & ((bit & bits) != 0));
     }
     return pack;
   }

@@ -17,7 +17,7 @@ FUSED_NORM_DEVICE void drop_out(typename Tile::Values& values, const Tile& tile,
     const uint32_t draw = kept_columns(seed, row, column / kColumnsPerDraw, dropout.threshold);
     kept |= (draw >> column % kColumnsPerDraw & ((1u << kRun) - 1)) << i;
   }
-  tile.for_each([&](int k, int j) { values[k][j] *= kept >> (k * Tile::kPack + j) & 1 ? dropout.scale : 0.f; });
+  tile.for_each([&](int k, int j) { values[k][j] *= kept >> (k * Tile::kPack + j) & 1 ? dropout.factor : 0.f; });
 }
 
 }  // namespace fused_norm::cuda
