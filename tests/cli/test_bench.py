@@ -11,10 +11,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import HAS_GPU
+from cases import tuned
 
 from fused_norm import _devices, compat, functional
 from fused_norm.cli import main
-from fused_norm.cli._bench import cases, clocks, contenders, host, libraries, measure, recovery, sweep, tables, verify
+from fused_norm.cli._bench import (
+    cases,
+    clocks,
+    contenders,
+    crossover,
+    host,
+    libraries,
+    measure,
+    recovery,
+    sweep,
+    tables,
+    tuning,
+    verify,
+)
 from fused_norm.cli._bench.cases import Case
 from fused_norm.cli._bench.clocks import Job, Timing
 from fused_norm.cli._bench.contenders import Contender
@@ -64,6 +78,12 @@ def test_a_run_prints_saves_and_draws(bench, tmp_path, capsys):
     assert "rms plain both bf16 5x64*" in capsys.readouterr().out
     words = list(ElementTree.parse(tmp_path / "new folder/run.svg").getroot().itertext())
     assert words.count("ours") == 2 and any(word.startswith("CPU: ") for word in words)
+
+
+def test_only_the_first_case_of_each_norm_and_pass_is_profiled(bench):
+    _, report = bench("--shapes", "5x64", "6x64", "--norms", "rms", "layer", "--ops", "plain", "add")
+    profiled = [record["case"] for record in report["cases"] if "kernels" in record["cells"]["torch"]]
+    assert len(report["cases"]) == 8 and profiled == ["rms plain forward bf16 5x64", "layer plain forward bf16 5x64"]
 
 
 def test_host_cost_alone(bench):
@@ -304,7 +324,7 @@ def test_graph_replay_gives_the_time_of_one_call(fake_cuda, case):
     assert not record["in_cache"] and set(record["cells"]) == {"copy", "ours", "torch"}
     assert [cell["us"] for cell in record["cells"].values()] == pytest.approx([5, 5, 5])
     assert 0 < record["cells"]["ours"]["host_us"] <= record["cells"]["ours"]["call_us"]
-    assert "whole call" in tables.Table([case], ["torch"]).rows(record)[1]
+    assert "whole call" in tables.Table([case], ["torch"], False).rows(record)[1]
 
 
 def test_work_that_escapes_the_graph_is_not_timed(fake_cuda):
@@ -343,13 +363,26 @@ def test_recovery_really_uses_another_process():
 
 
 def fake_libraries():
-    """Each library's own signatures, over torch's arithmetic."""
+    """Each library's own signatures, over torch's arithmetic.
+
+    They are those of nvidia-cudnn-frontend 1.35, liger-kernel 0.8, quack-kernels 0.6, flashinfer-python 0.7, and apex
+    since it gained `memory_efficient`.
+    """
 
     def rms(x, weight, eps):
         return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
 
     def layer(x, weight, bias, eps):
         return F.layer_norm(x.float(), weight.shape, weight.float(), bias.float(), eps).to(x.dtype)
+
+    def cudnn_layer_norm(input, normalized_shape, weight=None, bias=None, eps=1e-5):
+        assert tuple(normalized_shape) == weight.shape
+        assert weight.dtype == bias.dtype == torch.float32  # or it would be timed with two conversions
+        return layer(input, weight, bias, eps)
+
+    def cudnn_rms_norm(input, weight, bias=None, eps=1e-5):
+        assert weight.dtype == input.dtype and bias is None
+        return rms(input, weight, eps)
 
     def liger_rms_norm(X, W, eps, offset=0.0, casting_mode="llama", in_place=True):
         assert not in_place
@@ -358,7 +391,9 @@ def fake_libraries():
     def liger_fused_add_rms_norm(X, R, W, eps, offset=0.0, casting_mode="llama", in_place=True):
         return liger_rms_norm(X + R, W, eps, in_place=in_place), X + R
 
-    def quack_rmsnorm(x, weight=None, bias=None, residual=None, out_dtype=None, *, eps=1e-6, prenorm=False):
+    def quack_rmsnorm(
+        x, weight=None, bias=None, residual=None, out_dtype=None, residual_dtype=None, eps=1e-6, prenorm=False
+    ):
         total = x if residual is None else x + residual
         return (rms(total, weight, eps), total) if prenorm else rms(total, weight, eps)
 
@@ -371,22 +406,44 @@ def fake_libraries():
         operands = (dout.float(), x.float(), weight.shape, mean, rstd, weight, weight, [True] * 3)
         return torch.ops.aten.native_layer_norm_backward(*operands)
 
-    def fused_add_rmsnorm(input, residual, weight, eps=1e-6):
-        input.copy_(rms(residual.add_(input), weight, eps))
+    def fused_layer_norm_affine(input, weight, bias, normalized_shape, eps=1e-6, memory_efficient=False):
+        assert normalized_shape == weight.shape
+        return layer(input, weight, bias, eps)
+
+    def fused_rms_norm_affine(input, weight, normalized_shape, eps=1e-6, memory_efficient=False):
+        assert normalized_shape == weight.shape
+        return rms(input, weight, eps)
+
+    def _fast_layer_norm(x, weight, bias, epsilon, memory_efficient):
+        assert not memory_efficient
+        return layer(x, weight, bias, epsilon)
+
+    def flashinfer_rmsnorm(input, weight, eps=1e-6, out=None, enable_pdl=None):
+        assert out is None and enable_pdl is False  # None turns it on
+        return rms(input, weight, eps)
+
+    def flashinfer_layernorm(input, gemma, beta, eps=1e-6):
+        assert input.dtype == torch.bfloat16 and gemma.dtype == beta.dtype == torch.float32
+        return layer(input, gemma, beta, eps)
+
+    def fused_add_rmsnorm(input, residual, weight, eps=1e-6, enable_pdl=None):
+        input.copy_(flashinfer_rmsnorm(residual.add_(input), weight, eps, enable_pdl=enable_pdl))
 
     return {
+        "cudnn": {"layer_norm": cudnn_layer_norm, "rms_norm": cudnn_rms_norm},
         "liger": {
             "liger_layer_norm": layer,
             "liger_rms_norm": liger_rms_norm,
             "liger_fused_add_rms_norm": liger_fused_add_rms_norm,
         },
         "quack": {"rmsnorm": quack_rmsnorm, "layernorm_fwd": layernorm_fwd, "layernorm_bwd": layernorm_bwd},
-        "apex": {
-            "fused_layer_norm_affine": lambda x, weight, bias, normalized_shape, eps: layer(x, weight, bias, eps),
-            "fused_rms_norm_affine": lambda x, weight, normalized_shape, eps: rms(x, weight, eps),
+        "apex": {"fused_layer_norm_affine": fused_layer_norm_affine, "fused_rms_norm_affine": fused_rms_norm_affine},
+        "apex-fast": {"_fast_layer_norm": _fast_layer_norm},
+        "flashinfer": {
+            "rmsnorm": flashinfer_rmsnorm,
+            "layernorm": flashinfer_layernorm,
+            "fused_add_rmsnorm": fused_add_rmsnorm,
         },
-        "apex-fast": {"_fast_layer_norm": layer},
-        "flashinfer": {"rmsnorm": rms, "layernorm": layer, "fused_add_rmsnorm": fused_add_rmsnorm},
     }
 
 
@@ -401,10 +458,10 @@ def installed(monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        ("layer plain forward", "liger quack apex apex-fast flashinfer"),
-        ("layer plain backward", "liger quack apex apex-fast"),
-        ("rms plain forward", "liger quack apex flashinfer"),
-        ("rms plain both", "liger quack apex"),
+        ("layer plain forward", "cudnn liger quack apex apex-fast flashinfer"),
+        ("layer plain backward", "cudnn liger quack apex apex-fast"),
+        ("rms plain forward", "cudnn liger quack apex flashinfer"),
+        ("rms plain both", "cudnn liger quack apex"),
         ("rms add forward", "liger quack flashinfer"),
         ("rms add backward", "liger quack"),
         ("layer add forward", ""),
@@ -449,34 +506,116 @@ def simulated(cuda, monkeypatch):
     if HAS_GPU:
         pytest.skip("the real sweep has its own test")
     monkeypatch.setattr(_devices, "extension", cuda.module)
+    monkeypatch.setattr("fused_norm.cli._machine.describe_backend", lambda device: "CUDA kernels, simulated")
     return cuda
 
 
-@pytest.mark.parametrize("pass_", ["forward", "backward"])
-def test_the_sweep_launches_each_plan_under_its_tuning_and_restores_it(simulated, fake_cuda, monkeypatch, pass_):
-    module, seen, run = simulated.module, set(), Job.run
-    before = module.get_tuning()
+@pytest.fixture
+def launches(simulated, fake_cuda, monkeypatch):
+    """Collects the tuning and the `persistent` argument of each call of ours that is captured."""
+    seen, ours = [], contenders.ours
 
-    def watched(job, count):
-        seen.update(module.get_tuning().items())
-        return run(job, count)
+    def watched(case, persistent=None):
+        def function(*operands):
+            if fake_cuda.capturing is not None:
+                seen.append({**tuning.current(), "persistent": persistent})
+            return ours(case, persistent).function(*operands)
 
-    monkeypatch.setattr(Job, "run", watched)
+        return Contender(function)
+
+    monkeypatch.setattr(contenders, "ours", watched)
     monkeypatch.setattr(clocks, "_MOST_CALLS", 1)
-    records = [sweep.sweep(Case("rms", "plain", pass_, "bf16", 1, width), CPU, {}) for width in (64, 8200)]
-    assert all(record["passed"] and "persistent=True" in record["cells"] for record in records) and simulated.calls
-    assert module.get_tuning() == before and set(sweep.OVERRIDES) == set(before)
-    assert seen >= {(name, value) for name, o in sweep.OVERRIDES.items() if pass_ in o.passes for value in o.values}
+    monkeypatch.setattr(clocks.GpuClock, "most_sets", 1)
+    return seen
+
+
+def test_ours_is_compared_without_dependent_launch_and_shown_with_it(launches, bench, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    status, report = bench("--peers", "compile", "--passes", "both")
+    (record,) = report["cases"]
+    captured = [name for name in record["cells"] if name.startswith("ours")]
+    dependent = dict(zip(captured, (launch["dependent_launch"] for launch in launches), strict=True))
+    assert status == 0 and dependent == {"ours": 0, "ours+compile": 0, "ours+pdl": 1}
+    assert tuning.current()["dependent_launch"] == 1 and record["best_peer"] == "compile"
+    assert "ours+compile  ours+pdl" in capsys.readouterr().out
+
+
+def test_a_wrong_result_under_dependent_launch_fails_the_case(simulated, fake_cuda, monkeypatch):
+    right = functional.rms_norm
+    monkeypatch.setattr(
+        functional, "rms_norm", lambda *args, **named: right(*args, **named) + tuning.current()["dependent_launch"]
+    )
+    record = measure.measure(RMS, CPU, [], {})
+    assert [record["cells"][name]["status"] for name in ("ours", "ours+pdl")] == ["ok", "wrong"]
+    assert not record["passed"]
+
+
+def test_the_sweep_has_values_for_each_tuning_name_and_the_module_accepts_them(cuda):
+    assert set(tuning.OVERRIDES) == set(cuda.module.get_tuning())
+    for name, override in tuning.OVERRIDES.items():
+        assert any(width in override.widths for _, width in sweep.SHAPES), name
+        for value in override.values:
+            with tuned(cuda.module, **{name: value}):
+                assert cuda.module.get_tuning()[name] == value
+
+
+@pytest.mark.parametrize("pass_", ["forward", "both"])
+@pytest.mark.parametrize("width", [64, 8200])
+def test_the_sweep_launches_each_plan_under_its_tuning_and_restores_it(simulated, launches, pass_, width):
+    before = tuning.current()
+    assert sweep.sweep(Case("rms", "plain", pass_, "bf16", 1, width), CPU, {})["passed"] and simulated.calls
+    assert tuning.current() == before
+    assert all({**before, "persistent": choice} in launches for choice in (None, True, False))
+    for name, (values, passes, widths, persistent) in tuning.OVERRIDES.items():
+        applies = pass_ in (*passes, "both") and width in widths
+        for value in set(values) - {before[name]}:
+            assert ({**before, name: value, "persistent": persistent} in launches) == applies, (name, value)
 
 
 def test_the_sweep_prints_winners_and_fails_on_a_bad_plan(simulated, fake_cuda, bench, monkeypatch, capsys):
-    monkeypatch.setattr("fused_norm.cli._machine.describe_backend", lambda device: "CUDA kernels, simulated")
-    monkeypatch.setattr(sweep, "OVERRIDES", {"ring_depth": sweep.Override((2, 99))})
-    monkeypatch.setattr(sweep, "winners", lambda timings: {"ring_depth=2": 1.25})
-    status, report = bench("--sweep")
-    assert status == 1 and report["tuning"] == simulated.module.get_tuning()
+    monkeypatch.setattr(tuning, "OVERRIDES", {"dependent_launch": tuning.Override((0, 99))})
+    monkeypatch.setattr(sweep, "winners", lambda timings: {"dependent_launch=0": 1.25})
+    status, report = bench("--sweep", "--passes", "backward")
+    assert status == 1 and report["tuning"] == simulated.module.get_tuning() and report["crossover"] == []
     printed = capsys.readouterr().out
-    assert "1.25x  ring_depth=2" in printed and "ring_depth=99 failed" in printed
+    assert "1.25x  dependent_launch=0" in printed and "dependent_launch=99 failed" in printed
+
+
+def test_the_sweep_shows_where_the_forward_kernels_cross(launches, bench, monkeypatch, capsys):
+    time_work = clocks.GpuClock.time_work
+
+    def modelled(clock, jobs, traffic):
+        rows = traffic // (2 * 2 * 64)
+        model = {"looping": Timing(64 + rows, 0), "one-shot": Timing(2 * rows, 0)}
+        return {name: model.get(name, timing) for name, timing in time_work(clock, jobs, traffic).items()}
+
+    monkeypatch.setattr(clocks.GpuClock, "time_work", modelled)
+    monkeypatch.setattr(crossover, "_MOST_ELEMENTS", 128 * 64)
+    monkeypatch.setattr(tuning, "OVERRIDES", {})
+    status, report = bench("--sweep")
+    faster = {record["rows"]: record["faster"] for record in report["crossover"]}
+    assert status == 0 and faster == {1: "one-shot", 32: "one-shot", 64: None, 128: "looping"}
+    schedules = dict(zip(report["crossover"][0]["cells"], (launch["persistent"] for launch in launches), strict=False))
+    assert schedules == {"looping": True, "one-shot": False, "default": None}
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert lines.count(["rows", "looping", "one-shot", "default", "faster"]) == 1
+    assert ["128", "192", "256", "5.00", "looping"] in lines
+
+
+def test_a_forward_kernel_that_fails_at_some_row_count_fails_the_sweep(
+    simulated, fake_cuda, bench, monkeypatch, capsys
+):
+    right = functional.rms_norm
+
+    def wrong_once(input, *args, persistent, **named):
+        return right(input, *args, **named) + (len(input) == 32 and persistent is False)
+
+    monkeypatch.setattr(functional, "rms_norm", wrong_once)
+    monkeypatch.setattr(crossover, "_MOST_ELEMENTS", 32 * 64)
+    monkeypatch.setattr(tuning, "OVERRIDES", {})
+    assert bench("--sweep")[0] == 1
+    printed = capsys.readouterr()
+    assert "one-shot wrong" in printed.out and "rms plain forward bf16 32x64" in printed.err
 
 
 def run_command(folder, options):

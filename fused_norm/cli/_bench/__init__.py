@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _machine
-from . import cases, libraries, sweep
+from . import cases, crossover, libraries, measure, sweep
 from .contenders import COMPILE, TORCH
 from .report import Run
 
@@ -53,7 +53,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--host-cost", action="store_true", help="measure only what a call costs the host")
-    mode.add_argument("--sweep", action="store_true", help="look for GPU plans that beat the default one")
+    mode.add_argument("--sweep", action="store_true", help="compare the two forward kernels, and try other GPU plans")
     return parser
 
 
@@ -72,8 +72,8 @@ def _choose_peers(asked: list[str] | None, device: torch.device) -> tuple[list[s
 
 def run(arguments: argparse.Namespace) -> int:
     device = _machine.chosen_device(arguments.device)
-    backend = _machine.describe_backend(device)
-    if arguments.sweep and not backend.startswith("CUDA"):
+    if arguments.sweep and not measure.runs_cuda_kernels(device):
+        backend = _machine.describe_backend(device)
         raise ValueError(f"--sweep tries plans of the CUDA kernels, but {device} runs: {backend}")
     shapes = itertools.chain(*(arguments.shapes or [sweep.SHAPES if arguments.sweep else _DEFAULT_SHAPES[device.type]]))
     passes = arguments.passes or _DEFAULT_PASSES[device.type]
@@ -82,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     bench = Run(device, peers, left_out, arguments.out)
     if arguments.sweep:
-        bench.sweep(chosen)
+        bench.sweep(chosen, [case.width for case in chosen] if arguments.shapes else crossover.WIDTHS)
     else:
         bench.host_cost()
         if not arguments.host_cost:

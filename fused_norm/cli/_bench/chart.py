@@ -4,11 +4,11 @@ import math
 from html import escape
 
 from . import environment
-from .contenders import COPY, OURS, OURS_COMPILED
+from .contenders import COPY, OURS, OURS_COMPILED, OURS_OVERLAPPED
 from .measure import Record
 
 _WIDTH, _MARGIN, _NAMES_END, _BARS_START, _BARS_WIDTH, _ROW, _TOP = 900, 16, 335, 342, 420, 15, 96
-_COLOURS = {OURS: "#0b6fb8", OURS_COMPILED: "#8dbfe4"}
+_COLOURS = {OURS: "#0b6fb8", OURS_OVERLAPPED: "#4c97ce", OURS_COMPILED: "#8dbfe4"}
 _PEER_COLOUR = "#a8a8a8"
 
 

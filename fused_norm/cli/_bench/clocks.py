@@ -7,13 +7,13 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from .contenders import Call, Results
+from .contenders import Call, Results, Setting
 
 _CPU_L2_BYTES = 2**21  # for each thread: as much as a large core has
 _GPU_L2_BYTES = 2**27  # likewise, for a torch too old to tell
@@ -38,7 +38,7 @@ class Timing(NamedTuple):
 @dataclass
 class Job:
     calls: list[Call]  # one for each set of buffers
-    setting: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
+    setting: Setting = contextlib.nullcontext
     in_place: bool = False
 
     def batch_size(self, seconds_per_call: float) -> int:

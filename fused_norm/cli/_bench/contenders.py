@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,23 +11,39 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import functional
+from . import tuning
 from .cases import DROPOUT_P, EPS, MIXED, Case, Operands
 
 OURS, OURS_COMPILED, TORCH, COMPILE, COPY = "ours", "ours+compile", "torch", "compile", "copy"
+OURS_OVERLAPPED = "ours+pdl"  # with programmatic dependent launch left on
 FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 Results = tuple[Tensor, ...]
 Call = Callable[[], Results]
 # (input, residual, weight, bias) -> (output,), (output, residual_out) or, for FP8, (output, scale)
 Function = Callable[[Any, Any, Any, Any], Results]
+Setting = Callable[[], contextlib.AbstractContextManager]
 
 
 @dataclass(frozen=True)
 class Contender:
     function: Function
-    setting: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext  # in force around every call
+    setting: Setting = contextlib.nullcontext  # in force around every call
     fp32_parameters: bool = False
     in_place: bool = False
+
+    def under(self, setting: Setting) -> "Contender":
+        """A copy that has `setting` as well as its own."""
+
+        @contextlib.contextmanager
+        def both() -> Iterator[None]:
+            with self.setting(), setting():
+                yield
+
+        return replace(self, setting=both)
+
+    def tuned(self, name: str, value: int) -> "Contender":
+        return self.under(functools.partial(tuning.tuned, name, value))
 
     def own(self, operands: Operands, case: Case) -> Operands:
         """New leaves each time: a leaf remembers the stream of its first use for as long as its graph lives."""
@@ -96,9 +112,8 @@ def compiled(contender: Contender, case: Case) -> Contender:
     """Call `torch.compiler.reset` between cases, which share code and would soon pass the limit on recompiles."""
     from torch._functorch import config  # slow to import
 
+    contender = replace(contender, function=torch.compile(contender.function, fullgraph=True, dynamic=False))
     # A backward that reuses its saved tensors' memory cannot run twice.
-    repeats_backward = case.pass_ == "backward" and hasattr(config, "donated_buffer")
-    setting: Any = functools.partial(config.patch, donated_buffer=False) if repeats_backward else contender.setting
-    return replace(
-        contender, function=torch.compile(contender.function, fullgraph=True, dynamic=False), setting=setting
-    )
+    if case.pass_ == "backward" and hasattr(config, "donated_buffer"):
+        return contender.under(functools.partial(config.patch, donated_buffer=False))  # type: ignore[attr-defined]
+    return contender

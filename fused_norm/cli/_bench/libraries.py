@@ -12,6 +12,16 @@ from .cases import EPS, MIXED, Case
 from .contenders import Contender, Results
 
 
+def _cudnn(cudnn: Any, case: Case) -> Contender | None:
+    shape = (case.width,)
+    match case.norm, case.op:
+        case "layer", "plain":  # it would convert other parameters to fp32 in each call, with kernels of their own
+            return Contender(lambda x, _, w, b: (cudnn.layer_norm(x, shape, w, b, eps=EPS),), fp32_parameters=True)
+        case "rms", "plain":
+            return Contender(lambda x, _, w, b: (cudnn.rms_norm(x, w, eps=EPS),))
+    return None
+
+
 def _liger(liger: Any, case: Case) -> Contender | None:
     # By default backward overwrites the incoming gradient, which the next call needs.
     match case.norm, case.op:
@@ -66,19 +76,20 @@ def _apex(apex: Any, case: Case) -> Contender | None:
 def _apex_fast(apex: Any, case: Case) -> Contender | None:
     if (case.norm, case.op) != ("layer", "plain"):
         return None
-    return Contender(lambda x, _, w, b: (apex._fast_layer_norm(x, w, b, EPS),))
+    return Contender(lambda x, _, w, b: (apex._fast_layer_norm(x, w, b, EPS, memory_efficient=False),))
 
 
 def _flashinfer(flashinfer: Any, case: Case) -> Contender | None:
+    # By default its RMSNorm overlaps the call before it. As for ours, that is turned off.
     def add(input: Tensor, residual: Tensor, weight: Tensor, _: None) -> Results:
-        flashinfer.fused_add_rmsnorm(input, residual, weight, EPS)
+        flashinfer.fused_add_rmsnorm(input, residual, weight, EPS, enable_pdl=False)
         return input, residual
 
     match case.norm, case.op, case.pass_:
         case "layer", "plain", "forward" if case.dtype == "bf16":
             return Contender(lambda x, _, w, b: (flashinfer.layernorm(x, w, b, EPS),), fp32_parameters=True)
         case "rms", "plain", "forward":
-            return Contender(lambda x, _, w, b: (flashinfer.rmsnorm(x, w, EPS),))
+            return Contender(lambda x, _, w, b: (flashinfer.rmsnorm(x, w, EPS, enable_pdl=False),))
         case "rms", "add", "forward":
             return Contender(add, in_place=True)
     return None
@@ -92,6 +103,7 @@ class Library(NamedTuple):
 
 
 LIBRARIES = {
+    "cudnn": Library("cudnn.ops.norm", "nvidia-cudnn-frontend", _cudnn),
     "liger": Library("liger_kernel.transformers.functional", "liger-kernel", _liger),
     "quack": Library("quack.rmsnorm", "quack-kernels", _quack),
     "apex": Library("apex.normalization.fused_layer_norm", "apex", _apex, "fused_layer_norm_cuda"),

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _machine
 from . import clocks, contenders, libraries, verify
 from .cases import Case, random_operands
 from .clocks import Clock, Job
-from .contenders import COMPILE, COPY, OURS, OURS_COMPILED, TORCH, Contender, Results
+from .contenders import COMPILE, COPY, OURS, OURS_COMPILED, OURS_OVERLAPPED, TORCH, Contender, Results
 
 Record = dict[str, Any]
 _COPY_KERNEL = "copy by a kernel"
@@ -48,13 +49,22 @@ def failed_cell(message: str) -> Record:
     return {"status": "failed" if reason == message else "wrong", "reason": reason}
 
 
+def runs_cuda_kernels(device: torch.device) -> bool:
+    return _machine.describe_backend(device).startswith("CUDA")
+
+
 def _entrants(case: Case, peers: Sequence[str], clock: Clock) -> dict[str, Contender]:
-    entrants = {OURS: contenders.ours(case)}
+    ours = contenders.ours(case)
+    entrants = {OURS: ours}
+    if runs_cuda_kernels(clock.device):
+        # A dependent launch starts before the previous call has quite finished, even if that call never signals it.
+        # Most peers' calls cannot, so ours are compared without it.
+        entrants = {OURS: ours.tuned("dependent_launch", 0), OURS_OVERLAPPED: ours}
     if TORCH in peers:
         entrants[TORCH] = contenders.eager(case)
     if COMPILE in peers:
         torch.compiler.reset()
-        for name, contender in ((COMPILE, contenders.eager(case)), (OURS_COMPILED, contenders.ours(case))):
+        for name, contender in ((COMPILE, contenders.eager(case)), (OURS_COMPILED, entrants[OURS])):
             with clock.blaming(name):  # torch.compile refuses some versions of Python
                 entrants[name] = contenders.compiled(contender, case)
     for name in peers:
@@ -105,7 +115,8 @@ def measure(case: Case, device: torch.device, peers: Sequence[str], lost: Mappin
 
     # A machine on which torch.compile does not work at all is no fault of ours.
     excused = cells.get(COMPILE, {}).get("status") == cells.get(OURS_COMPILED, {}).get("status") == "failed"
-    passed = OURS not in clock.failures and (OURS_COMPILED not in clock.failures or excused)
+    must_pass = {OURS, OURS_OVERLAPPED} if excused else {OURS, OURS_OVERLAPPED, OURS_COMPILED}
+    passed = must_pass.isdisjoint(clock.failures)
     record = {**case.as_record(), "bytes": case.traffic, "in_cache": in_cache, "passed": passed, "cells": cells}
     _add_ratios(record, peers)
     return record

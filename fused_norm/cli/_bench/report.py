@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from ... import _devices
-from . import chart, clocks, environment, host, measure, sweep, tables
+from . import chart, clocks, crossover, environment, host, measure, sweep, tables, tuning
 from .cases import Case
 from .contenders import TORCH
 from .measure import Record
@@ -55,7 +54,10 @@ class Run:
     def _save(self) -> None:
         _write(self._path, json.dumps(self._report, indent=1) + "\n")
 
-    def _records(self, cases: Sequence[Case], function: Callable[..., Record], *arguments: Any) -> Iterator[Record]:
+    def _records(
+        self, key: str, cases: Sequence[Case], function: Callable[..., Record], *arguments: Any
+    ) -> Iterator[Record]:
+        """Adds each case's record to the report's list under `key`."""
         for number, case in enumerate(cases, 1):
             with _progress(f"[{number}/{len(cases)}] {case}"):
                 try:
@@ -63,7 +65,7 @@ class Run:
                 except (RuntimeError, MemoryError) as error:  # as a rule, no room for the operands
                     cells = {"the case": measure.failed_cell(clocks.describe(error))}
                     record = {**case.as_record(), "in_cache": False, "passed": False, "winners": {}, "cells": cells}
-            self._report["cases"].append(record)
+            self._report[key].append(record)
             self._save()
             yield record
 
@@ -74,25 +76,33 @@ class Run:
         _print("", *tables.host_rows(self._report["host_cost"]))
 
     def compare(self, cases: Sequence[Case]) -> None:
-        table = tables.Table(cases, self._peers)
+        table = tables.Table(cases, self._peers, measure.runs_cuda_kernels(self._device))
         _print("", *table.head(clocks.for_device(self._device).has_graphs))
-        for record in self._records(cases, measure.measure, self._peers):
+        for record in self._records("cases", cases, measure.measure, self._peers):
             _print(*table.rows(record))
             _write(self._path.with_suffix(".svg"), chart.draw(self._report))
-        for case, record in zip(cases, self._report["cases"], strict=True):  # last, since it slows all that follows
-            if (cell := record["cells"].get(TORCH)) and cell["status"] == "ok":
-                with _progress(f"finding torch's kernels for {case}"):
-                    try:
-                        cell["kernels"] = self._runner.run(measure.torch_kernels, case, self._device)
-                    except RuntimeError as error:
-                        cell["kernels_error"] = clocks.describe(error)
-                self._save()
+        self._profile_torch(cases)  # last, since it slows all that follows
 
-    def sweep(self, cases: Sequence[Case]) -> None:
-        assert _devices.extension is not None
-        self._report["tuning"] = _devices.extension.get_tuning()
+    def _profile_torch(self, cases: Sequence[Case]) -> None:
+        """The profiler is slow to start and stop, so it sees only the first case of each norm and pass."""
+        chosen: dict[tuple[str, str], tuple[Case, Record]] = {}
+        for case, record in zip(cases, self._report["cases"], strict=True):
+            if (cell := record["cells"].get(TORCH)) and cell["status"] == "ok":
+                chosen.setdefault((case.norm, case.pass_), (case, cell))
+        for case, cell in chosen.values():
+            with _progress(f"finding torch's kernels for {case}"):
+                try:
+                    cell["kernels"] = self._runner.run(measure.torch_kernels, case, self._device)
+                except RuntimeError as error:
+                    cell["kernels_error"] = clocks.describe(error)
+            self._save()
+
+    def sweep(self, cases: Sequence[Case], crossover_widths: Sequence[int]) -> None:
+        self._report |= {"tuning": tuning.current(), "crossover": []}
+        for record in self._records("crossover", crossover.cases(cases, crossover_widths), crossover.compare):
+            _print(*tables.crossover_rows(record))
         _print("")
-        for record in self._records(cases, sweep.sweep):
+        for record in self._records("cases", cases, sweep.sweep):
             _print(*tables.sweep_rows(record))
 
     def finish(self) -> int:
@@ -101,7 +111,8 @@ class Run:
         self._save()
         has_chart = self._report["cases"] and "tuning" not in self._report
         _print("", f"Wrote {self._path}" + (f" and {self._path.with_suffix('.svg')}" if has_chart else ""))
-        failed = [record["case"] for record in self._report["cases"] if not record["passed"]]
+        records = [*self._report.get("crossover", ()), *self._report["cases"]]
+        failed = [record["case"] for record in records if not record["passed"]]
         if failed:
             print(f"fused-norm: ours did not run, or gave a wrong result, in: {'; '.join(failed)}", file=sys.stderr)
         return 1 if failed else 0

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from . import host, sweep
+from . import crossover, host, sweep
 from .cases import Case
-from .contenders import COMPILE, COPY, OURS, OURS_COMPILED
+from .contenders import COMPILE, COPY, OURS, OURS_COMPILED, OURS_OVERLAPPED
 from .measure import Record
 
 
@@ -22,9 +22,10 @@ def _notes(record: Record) -> list[str]:
 
 
 class Table:
-    def __init__(self, cases: Sequence[Case], peers: Sequence[str]) -> None:
+    def __init__(self, cases: Sequence[Case], peers: Sequence[str], has_cuda_kernels: bool) -> None:
         self._label_width = max(len(str(case)) for case in cases) + 1
         self._columns = [COPY, OURS, *peers, *[OURS_COMPILED] * (COMPILE in peers)]
+        self._columns += [OURS_OVERLAPPED] * has_cuda_kernels
         self._titles = [*self._columns, "GB/s", "% of copy", "speedup"]
 
     def _line(self, label: str, values: Sequence[str], tail: str = "") -> str:
@@ -33,11 +34,13 @@ class Table:
 
     def head(self, has_graphs: bool) -> list[str]:
         timed = "the kernels, by CUDA graph replay, and under it the whole call" if has_graphs else "the whole call"
-        return [
+        lines = [
             f"Median microseconds for {timed}. GB/s, % of copy and the speedup over the best peer are ours.",
             "A * marks a shape so small that it stays in L2.",
-            self._line("", self._titles, "over"),
         ]
+        if OURS_OVERLAPPED in self._columns:
+            lines.append(f"Dependent launch, which lets calls overlap, is off except in {OURS_OVERLAPPED}.")
+        return [*lines, self._line("", self._titles, "over")]
 
     def rows(self, record: Record) -> list[str]:
         cells = [record["cells"].get(name, {}) for name in self._columns]
@@ -59,6 +62,21 @@ def sweep_rows(record: Record) -> list[str]:
     else:
         lines = [f"{_label(record)}: not timed"]
     return lines + [f"    {speedup:.2f}x  {name}" for name, speedup in record["winners"].items()] + _notes(record)
+
+
+def crossover_rows(record: Record) -> list[str]:
+    """One row, under a heading if the record begins a new series."""
+    names = (crossover.LOOPING, crossover.ONE_SHOT, sweep.DEFAULT)
+
+    def line(values: Sequence[str]) -> str:
+        return "".join(f"{value:>10}" for value in values)
+
+    times = [_number(record["cells"].get(name, {}).get("us")) for name in names]
+    lines = [line([f"{record['rows']}{'*' if record['in_cache'] else ' '}", *times, record.get("faster") or "-"])]
+    if record["rows"] == 1:
+        title = "{norm} {op} forward {dtype} at width {width}, in microseconds:".format_map(record)
+        lines = ["", title, line(["rows ", *names, "faster"]), *lines]
+    return lines + _notes(record)
 
 
 def host_rows(records: Sequence[Record]) -> list[str]:

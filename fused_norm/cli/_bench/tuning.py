@@ -1,0 +1,46 @@
+"""The CUDA planner's tuning values: those that the sweep tries, and how to set one for a while."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ... import _devices
+
+
+class Override(NamedTuple):
+    values: tuple[int, ...]
+    passes: tuple[str, ...] = ("forward", "backward")
+    widths: range = range(2**63)  # where it can change the plan
+    persistent: bool | None = None  # the schedule in which it has an effect
+
+
+# One entry for each name in `_C.get_tuning()`. A test holds the names and the values to what the module accepts.
+OVERRIDES = {
+    "forward_threads": Override((128, 256, 512), ("forward",)),
+    "forward_packs": Override((1, 2, 4), ("forward",)),
+    "forward_tile": Override((1, 2, 8, 32), ("forward",), persistent=False),
+    "backward_threads": Override((128, 256, 512), ("backward",)),
+    "backward_tile": Override((8, 32, 128), ("backward",), persistent=False),
+    "backward_min_rows": Override((1, 4, 16), ("backward",)),
+    "narrow_threads": Override((4, 8, 16, 32), widths=range(513)),
+    "max_slice": Override((4096, 8192, 16384), widths=range(4097, 2**63)),
+    "clusters": Override((0, 1), widths=range(8193, 2**63)),
+    "ring_depth": Override((1, 2, 3, 4)),
+    "dependent_launch": Override((0, 1)),
+}
+
+
+def current() -> dict[str, int]:
+    assert _devices.extension is not None
+    return _devices.extension.get_tuning()
+
+
+@contextlib.contextmanager
+def tuned(name: str, value: int) -> Iterator[None]:
+    assert _devices.extension is not None
+    previous = current()[name]
+    _devices.extension.set_tuning(name, value)
+    try:
+        yield
+    finally:
+        _devices.extension.set_tuning(name, previous)
