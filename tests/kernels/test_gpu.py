@@ -1,5 +1,9 @@
 """What only a real GPU can show: streams, graphs, several devices and very large tensors."""
 
+import copy
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 import torch
 from backends import running_on
@@ -68,26 +72,101 @@ def test_memory_efficient_does_not_synchronize_in_a_graph(gpu):
     assert_same_results(results, case.but(memory_efficient=False).check())
 
 
+def capture_the_first_calls():
+    """Loading the kernels, and asking the runtime how to launch them, must be legal inside a capture."""
+    leaf = torch.ones(1, device="cuda", requires_grad=True)
+    leaf.exp().backward()  # starts autograd's thread for the GPU, whose setup is not ours to test
+    with running_on("cuda") as gpu:
+        # The one-shot kernel, the looping one, and a row cut into slices.
+        shapes = {False: (8, 4096), True: (600, 1024), None: (4, 65536)}
+        cases = [make_case(gpu, "layer", shape, residual=BF16, persistent=choice) for choice, shape in shapes.items()]
+        assert gpu.calls == 0
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            all_results = [case.run() for case in cases]
+        graph.replay()
+        for case, results in zip(cases, all_results, strict=True):
+            assert_same_results(results, case.check())
+        return gpu.calls
+
+
+def test_the_first_call_of_a_process_can_be_captured():
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
+        assert process.submit(capture_the_first_calls).result() == 12
+
+
+class TwoNorms(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = fused_norm.FastLayerNorm(width), fused_norm.FastRMSNorm(width)
+
+    def forward(self, x, residual):
+        return self.second(*self.first(x, residual))
+
+
+def test_make_graphed_callables_trains_as_eager_does(gpu):
+    def random(requires_grad):
+        return tuple(torch.randn(64, 1024, device=gpu.device, requires_grad=requires_grad) for _ in range(2))
+
+    def train(module, inputs, gradients):
+        outputs = module(*inputs)
+        found = torch.autograd.grad(outputs, [*inputs, *module.parameters()], gradients)
+        with torch.no_grad():
+            for parameter, gradient in zip(module.parameters(), found[len(inputs) :], strict=True):
+                parameter.sub_(gradient, alpha=0.01)
+        return *outputs, *found
+
+    eager = TwoNorms(1024).to(gpu.device)
+    graphed = torch.cuda.make_graphed_callables(copy.deepcopy(eager), random(True))
+    for _ in range(3):
+        inputs, gradients = random(True), random(False)
+        before = gpu.calls
+        results = train(graphed, inputs, gradients)
+        assert gpu.calls == before  # it was replayed
+        for result, expected in zip(results, train(eager, inputs, gradients), strict=True):
+            assert_same_bits(result, expected)
+        assert gpu.calls == before + 4
+
+
 @pytest.mark.parametrize("late", ["input", "weight"])
-def test_dependent_launch_never_reads_stale_data(gpu, late):
-    """The producer is a norm too, since it must let the next kernel start early. Its last row is the last it writes."""
-    source, other = torch.randn(2048, 4096, device="cuda"), torch.randn(4096, device="cuda")
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_dependent_launch_waits_for_the_kernel_before_it(gpu, late, persistent):
+    """Neither torch's kernels nor ours let the next call start early, so the test brings a kernel that does."""
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("dependent launch needs sm_90")
+    pytest.importorskip("triton", minversion="3.5")
+    from late_copy import late_copy
+
+    source, target, other = (torch.randn(4096, device=gpu.device) for _ in range(3))
 
     def consume(produced):
         input, weight = (produced, other) if late == "input" else (other, produced)
-        return fused_norm.rms_norm(input[None], 4096, weight)
+        return fused_norm.rms_norm(input[None], 4096, weight, persistent=persistent)
 
     def step():
-        source[-1].copy_(source[-1].roll(1))
-        produced = fused_norm.layer_norm(source, 4096)[-1]
-        return produced, consume(produced)
+        late_copy(target, source)
+        return consume(target)
 
-    graph, (produced, output) = captured(step)
-    stale = torch.zeros((), dtype=torch.int64, device="cuda")
-    for _ in range(10_000):
+    graph, output = captured(step)
+    for _ in range(20):
+        source.normal_()
         graph.replay()
-        stale += (output != consume(produced.clone())).sum()
-    assert stale == 0
+        assert_same_bits(output, consume(source))
+
+
+@pytest.mark.parametrize("shape", [(2048, 4096), (8, 140000)], ids=str)
+def test_the_launches_of_one_call_never_read_stale_partial_sums(gpu, shape):
+    """These do overlap. Each replay finds the other operands' sums in its workspace."""
+    cases = [make_case(gpu, "layer", shape) for _ in range(2)]
+    expected = [case.check() for case in cases]
+    names = ("input", "weight", "bias", "grad_output")
+    static = cases[0].but(**{name: getattr(cases[0], name).clone() for name in names})
+    graph, results = captured(static.run)
+    for index in [0, 1] * 200:
+        for name in names:
+            getattr(static, name).copy_(getattr(cases[index], name))
+        graph.replay()
+        assert_same_results(results, expected[index])
 
 
 @pytest.mark.parametrize("rows", [524289, 1048641])

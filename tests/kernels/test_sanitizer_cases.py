@@ -1,4 +1,7 @@
-"""A few calls that pass every barrier and asynchronous wait more than once: short enough for compute-sanitizer."""
+"""A few calls that pass every barrier and asynchronous wait more than once: short enough for compute-sanitizer.
+
+They go from small to large. scripts/gpu_check.sh leaves racecheck of the `many_rows` tests for the end of its run.
+"""
 
 import pytest
 from cases import BF16, F32, NORMS, make_case, tuned
@@ -8,25 +11,26 @@ from fp8 import check_fp8
 SHAPES = [(600, 64), (70, 1024), (9, 4096), (9, 771), (7, 16392), (3, 8193), (2, 131080)]
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_forward_and_backward(cuda, shape):
-    for norm, persistent in zip(NORMS, (True, False), strict=True):
-        make_case(cuda, norm, shape, residual=BF16, persistent=persistent).check()
-    check_fp8(make_case(cuda, "rms", shape, residual=F32))
-
-
-@pytest.mark.parametrize("depth", [1, 2, 3, 4])
-def test_each_ring_depth_wraps(cuda, depth):
-    """Enough rows that each block of a real card takes more turns than its ring has stages."""
-    rows = 6000 if cuda.device == "cuda" else 90
-    with tuned(cuda.module, ring_depth=depth, backward_min_rows=16):
-        make_case(cuda, "layer", (rows, 4096), persistent=True).check()
-
-
-def test_a_cluster_takes_many_turns(cuda):
-    make_case(cuda, "layer", (400 if cuda.device == "cuda" else 6, 16392), persistent=True).check()
-
-
 def test_dropout(cuda):
     results = make_case(cuda, "rms", (9, 4096), residual=BF16, dropout_p=0.5).run()
     assert 0.45 < (results["grad_input"] == 0).float().mean() < 0.55
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_forward_and_backward(cuda, shape):
+    for norm in NORMS:
+        for persistent in (True, False):
+            make_case(cuda, norm, shape, residual=BF16, persistent=persistent).check()
+    check_fp8(make_case(cuda, "rms", shape, residual=F32))
+
+
+def test_a_cluster_loops_over_many_rows(cuda):
+    make_case(cuda, "layer", (400 if cuda.device == "cuda" else 6, 16392), persistent=True).check()
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+def test_each_ring_depth_wraps_over_many_rows(cuda, depth):
+    """Enough rows that each block of a real card runs more iterations than its ring has stages."""
+    rows = 6000 if cuda.device == "cuda" else 90
+    with tuned(cuda.module, ring_depth=depth, backward_min_rows=16):
+        make_case(cuda, "layer", (rows, 4096), persistent=True).check()
