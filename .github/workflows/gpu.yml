@@ -17,7 +17,7 @@ permissions:
 jobs:
   gpu:
     runs-on: ${{ inputs.runner }}
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
@@ -27,10 +27,11 @@ jobs:
         run: |
           python -m venv --clear "$RUNNER_TEMP/venv"
           "$RUNNER_TEMP/venv/bin/pip" install "$TORCH" numpy setuptools pybind11 ninja pytest hypothesis
+          "$RUNNER_TEMP/venv/bin/pip" install --no-deps liger-kernel nvidia-cudnn-frontend  # peers for the benchmark
           echo "$RUNNER_TEMP/venv/bin" >>"$GITHUB_PATH"
         env:
           TORCH: ${{ inputs.torch }}
-      - run: sh scripts/gpu_check.sh "$RUNNER_TEMP/results"
+      - run: sh scripts/gpu_check.sh "$RUNNER_TEMP/results" --time-factor 4  # 36 minutes at most
       - uses: actions/upload-artifact@v6
         if: always()
         with:
