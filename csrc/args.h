@@ -27,6 +27,10 @@ FUSED_NORM_HOST_DEVICE constexpr int size_of(DType dtype) {
   return dtype == DType::kFloat32 ? 4 : dtype == DType::kFloat8 ? 1 : 2;
 }
 
+FUSED_NORM_HOST_DEVICE constexpr int bits_of(DType dtype) {
+  return dtype == DType::kFloat32 ? 32 : dtype == DType::kFloat8 ? 8 : 16;
+}
+
 // Rows of contiguous elements under two leading strides, so that heads cut from a fused qkv need no copy.
 struct Rows {
   char* data;
@@ -51,7 +55,7 @@ struct Vector {
 struct Dropout {
   const uint64_t* seed;  // null: no dropout
   uint32_t threshold;    // an element is dropped if its 16 random bits are below this
-  float factor;          // 1 / (1 - p)
+  float factor;          // 1 / (1 - p), where p is threshold / 2**16
 };
 
 // What forward and backward have in common.

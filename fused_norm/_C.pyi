@@ -1,40 +1,23 @@
 """The compiled module. It checks every tensor it is given, and writes nothing if it refuses one."""
 
-from torch import Tensor
-
-from ._config import Config, Options
+from ._core.call import Results, Settings, Tensors
 
 MAX_WIDTH: int
 
 class Refusal(ValueError):
     """The call is wrong, or has a dtype, width or layout that the kernels do not take."""
 
-def forward(
-    operands: tuple[Tensor | None, ...],
-    config: Config | Options,
-    workspace: Tensor | None,
-    stream: int,
-    threads: int,
-    /,
-) -> int:
-    """Returns 0, or does nothing and returns the floats of workspace that it needs.
+def forward(tensors: Tensors, results: Results, settings: Settings, stream: int, /) -> None:
+    """Reads `tensors` and writes `results`, named as in `_core/call.py`. A dtype there is replaced by a new tensor."""
 
-    Operands: input, weight, bias, statistics, seed, residual, given scale, output, residual_out, row scales.
-    """
+def backward(tensors: Tensors, results: Results, settings: Settings, stream: int, /) -> None:
+    """As `forward`. On a GPU, `tensors` may also hold "rebuild_failed", one pinned int32: see csrc/args.h."""
 
-def backward(
-    operands: tuple[Tensor | None, ...],
-    config: Config | Options,
-    workspace: Tensor | None,
-    stream: int,
-    threads: int,
-    /,
-) -> int:
-    """Returns as `forward` does.
+def can_rebuild(tensors: Tensors, settings: Settings, /) -> bool:
+    """Whether backward can rebuild its source from "output", given the values of "weight" and "bias" on the CPU."""
 
-    Operands: grad_output, weight, bias, statistics, seed, grad_residual_out, the normalized row's source or None,
-    None or forward's output, grad_input, grad_residual, grad_weight, grad_bias.
-    """
+def survey(tensors: Tensors, probes: tuple, plain_types: tuple[type, ...], /) -> int:
+    """See csrc/binding/survey.h."""
 
 def cpu_instruction_set() -> str: ...
 def cpu_instruction_sets() -> list[str]:
@@ -42,6 +25,6 @@ def cpu_instruction_sets() -> list[str]:
 
 def set_cpu_instruction_set(name: str, /) -> None: ...
 def cuda_build() -> str: ...
-def cuda_obstacle(device: int, /) -> str: ...
+def cuda_unavailable_reason(device: int, /) -> str: ...
 def get_tuning() -> dict[str, int]: ...
 def set_tuning(name: str, value: int, /) -> None: ...

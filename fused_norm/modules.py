@@ -4,11 +4,11 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor
-from torch.fx import Proxy
 
-from . import _autograd, _calls, _checks, _context, _encoder_layer, functional
-from ._config import Shape, as_shape, configure
-from ._parameters import TrackedParameters
+from . import _module_hooks, functional
+from ._core import arguments, torch_private
+from ._core.call import Options, Shape, output_dtype
+from ._routing import context, route
 
 __all__ = ["FastLayerNorm", "FastLayerNormFN", "FastRMSNorm"]
 
@@ -21,7 +21,7 @@ class _Omitted:
 _OMITTED: Any = _Omitted()
 
 
-class _FastNorm(TrackedParameters):
+class _FastNorm(_module_hooks.TrackedParameters):
     _subtract_mean: bool
     normalized_shape: tuple[int, ...]
     eps: Any
@@ -46,26 +46,35 @@ class _FastNorm(TrackedParameters):
         "sequence_parallel",
     )
 
-    def __init__(self, hidden_size: Shape, eps: float | None, options: dict[str, Any], **for_torch: Any) -> None:
-        shape = as_shape(hidden_size)
-        _checks.check_shape(shape)
+    def __init__(self, given: dict[str, Any], **for_torch: Any) -> None:
+        """`given` holds the subclass's arguments by name."""
+        sizes = [given[name] for name in ("hidden_size", "normalized_shape") if given[name] is not None]
+        if len(sizes) != 1:
+            raise TypeError(f"give either hidden_size or normalized_shape, its other name; got {len(sizes)} of them")
+        shape, eps = arguments.as_shape(sizes[0]), given["eps"]
         if eps is not None:
-            _checks.check_eps(eps)
-            eps = float(eps)  # torch.compile takes a numpy scalar for an array
-        _checks.check_dropout_p(options["dropout_p"])
-        _checks.check_persistent(options["persistent"])
+            eps = float(arguments.as_eps(eps))  # torch.compile takes a numpy scalar for an array
+        arguments.as_dropout_p(given["dropout_p"])
+        arguments.as_persistent(given["persistent"])
         for name in ("residual_dtype", "out_dtype"):
-            if options[name] is not None:
-                _checks.check_dtype(name, options[name])
+            if given[name] is not None:
+                arguments.check_dtype(name, given[name])
+        for_torch.update({name: given[name] for name in ("elementwise_affine", "device", "dtype")})
         super().__init__(shape, eps, **for_torch)
-        for name in self._OPTIONS:
-            setattr(self, name, options[name])
+        vars(self).update({name: given[name] for name in self._OPTIONS})
+        self._mark_parameters()
         self.reset_parameters()
-        _encoder_layer.keep_calling(self)
+        _module_hooks.keep_calling(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _encoder_layer.keep_calling(self)
+        _module_hooks.keep_calling(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_turned_on = name in _module_hooks.OPTIONS_THAT_NEED_A_CALL and not getattr(self, name)
+        super().__setattr__(name, value)
+        if is_turned_on:
+            _module_hooks.keep_calling(self, may_have_a_parent=True)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]
@@ -78,46 +87,23 @@ class _FastNorm(TrackedParameters):
     def forward(self, input: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]: ...
     def forward(self, input: Tensor, residual: Tensor | None = _OMITTED) -> Tensor | tuple[Tensor, Tensor]:
         """Returns `(output, residual_out)` whenever `residual` is passed, even as None. Dropout applies only then."""
-        bias: Any = self.bias if self._subtract_mean else None
-        if isinstance(input, Proxy):
-            return self._add_to_graph(input, residual, bias)
-        options = (
-            self.normalized_shape,
-            self._subtract_mean,
-            self.eps,
-            self.zero_centered,
-            self.round_before_weight,
-            self.persistent,
-        )
+        options: dict[str, Any] = {
+            "bias": self.bias if self._subtract_mean else None,
+            "eps": self.eps,
+            "zero_centered": self.zero_centered,
+            "round_before_weight": self.round_before_weight,
+            "out_dtype": self.out_dtype,
+            "memory_efficient": self.memory_efficient,
+            "persistent": self.persistent,
+        }
         if residual is _OMITTED:
-            return _calls.norm(input, self.weight, bias, options, self.out_dtype, self.memory_efficient)
-        dropout_p = self.dropout_p if self.training else 0.0
-        return _calls.add_norm(
-            input,
-            residual,
-            self.weight,
-            bias,
-            options,
-            self.out_dtype,
-            self.memory_efficient,
-            self.residual_dtype,
-            dropout_p,
-        )
+            norm: Any = functional.layer_norm if self._subtract_mean else functional.rms_norm
+            return norm(input, self.normalized_shape, self.weight, **options)
+        options.update(residual_dtype=self.residual_dtype, dropout_p=self.dropout_p if self.training else 0.0)
+        norm = functional.add_layer_norm if self._subtract_mean else functional.add_rms_norm
+        return norm(input, residual, self.normalized_shape, self.weight, **options)
 
-    def _add_to_graph(self, input: Proxy, residual: Any, bias: Any) -> Any:
-        """torch.fx traces into every module that is not torch's own. This leaves it one call of a function."""
-        shared = ("eps", "zero_centered", "round_before_weight", "out_dtype", "memory_efficient", "persistent")
-        options = {name: getattr(self, name) for name in shared}
-        options.update(normalized_shape=self.normalized_shape, weight=self.weight, bias=bias)
-        if residual is _OMITTED:
-            function: Any = functional.layer_norm if self._subtract_mean else functional.rms_norm
-        else:
-            function = functional.add_layer_norm if self._subtract_mean else functional.add_rms_norm
-            dropout_p = self.dropout_p if self.training else 0.0
-            options.update(residual=residual, residual_dtype=self.residual_dtype, dropout_p=dropout_p)
-        return input.tracer.create_proxy("call_function", function, (input,), options)
-
-    __prepare_scriptable__ = _checks.refuse_script
+    __prepare_scriptable__ = _module_hooks.refuse_script
 
     def extra_repr(self) -> str:
         changed = [name for name in self._OPTIONS if getattr(self, name) != getattr(_FastNorm, name)]
@@ -131,7 +117,7 @@ class FastLayerNorm(_FastNorm, torch.nn.LayerNorm):  # type: ignore[misc]
 
     def __init__(
         self,
-        hidden_size: Shape,
+        hidden_size: Shape | None = None,
         eps: float = 1e-5,
         memory_efficient: bool = False,
         *,
@@ -146,10 +132,9 @@ class FastLayerNorm(_FastNorm, torch.nn.LayerNorm):  # type: ignore[misc]
         sequence_parallel: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
+        normalized_shape: Shape | None = None,
     ) -> None:
-        super().__init__(
-            hidden_size, eps, locals(), elementwise_affine=elementwise_affine, bias=bias, device=device, dtype=dtype
-        )
+        super().__init__(locals(), bias=bias)
 
     @property
     def epsilon(self) -> float:
@@ -168,7 +153,7 @@ class FastRMSNorm(_FastNorm, torch.nn.RMSNorm):  # type: ignore[misc]
 
     def __init__(
         self,
-        hidden_size: Shape,
+        hidden_size: Shape | None = None,
         eps: float | None = 1e-6,
         *,
         memory_efficient: bool = False,
@@ -182,8 +167,9 @@ class FastRMSNorm(_FastNorm, torch.nn.RMSNorm):  # type: ignore[misc]
         sequence_parallel: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
+        normalized_shape: Shape | None = None,
     ) -> None:
-        super().__init__(hidden_size, eps, locals(), elementwise_affine=elementwise_affine, device=device, dtype=dtype)
+        super().__init__(locals())
 
 
 class FastLayerNormFN(torch.autograd.Function):
@@ -194,19 +180,19 @@ class FastLayerNormFN(torch.autograd.Function):
         cls, x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, memory_efficient: bool = False
     ) -> Tensor:
         """Exporters, torch.func and DTensor cannot see through an autograd.Function, so they get the function."""
-        if _context.is_direct(x, None, gamma, beta):
-            return _autograd.bare_apply(cls)(x, gamma, beta, epsilon, memory_efficient)
-        _checks.check_tensor("gamma", gamma)
+        if context.is_direct({"x": x, "gamma": gamma, "beta": beta}):
+            return torch_private.bare_apply(cls)(x, gamma, beta, epsilon, memory_efficient)
+        arguments.check_tensor("gamma", gamma)
         return functional.layer_norm(x, gamma.shape, gamma, beta, epsilon, memory_efficient=memory_efficient)
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, memory_efficient: bool = False
     ) -> Tensor:
-        _checks.check_tensor("gamma", gamma)
-        config = configure(x, tuple(gamma.shape), True, epsilon, memory_efficient=memory_efficient)
-        return _autograd.record(ctx, x, gamma, beta, config)
+        arguments.check_tensor("gamma", gamma)
+        options = Options(gamma.shape, True, epsilon)
+        return route.record(
+            ctx, {"input": x, "weight": gamma, "bias": beta}, output_dtype(x), options, memory_efficient
+        )
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> Any:  # type: ignore[override]
-        return _autograd.gradients_without_residual(ctx, grad_output, 3)
+    backward = staticmethod(route.gradients)

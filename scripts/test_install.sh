@@ -22,7 +22,7 @@ spec = importlib.machinery.PathFinder.find_spec("fused_norm._C", folders)
 module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(module)
 assert module.cuda_build(), "the module has no CUDA kernels"
-module.cuda_obstacle(0)  # starts our CUDA runtime before torch's
+module.cuda_unavailable_reason(0)  # starts our CUDA runtime before torch's
 assert "torch" not in sys.modules
 
 import torch

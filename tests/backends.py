@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from simulator import forbid_reference, simulate
 
-from fused_norm import _devices
+from fused_norm._core import devices
 
 HAS_GPU = torch.cuda.is_available() and torch.version.hip is None
 
@@ -24,8 +24,8 @@ class Backend:
 @contextlib.contextmanager
 def running_on(name, profile="sm_90"):
     """ "cuda" is the real GPU if there is one, else the simulator. Only "reference" may reach the reference."""
-    backend = Backend(name, "cuda" if name == "cuda" and HAS_GPU else "cpu", _devices.extension)
-    launch = _devices.Kernels.launch
+    backend = Backend(name, "cuda" if name == "cuda" and HAS_GPU else "cpu", devices.extension)
+    launch = devices.Kernels.launch
 
     def counted(*arguments):
         launch(*arguments)
@@ -34,7 +34,7 @@ def running_on(name, profile="sm_90"):
     with contextlib.ExitStack() as stack:
         setting = "reference" if name == "reference" else "native"
         stack.enter_context(mock.patch.dict(os.environ, FUSED_NORM_BACKEND=setting))
-        stack.enter_context(mock.patch.object(_devices.Kernels, "launch", counted))
+        stack.enter_context(mock.patch.object(devices.Kernels, "launch", counted))
         if name == "cuda" and not HAS_GPU:
             backend.module = stack.enter_context(simulate(profile, sm_count=2)).module
         elif name != "reference":

@@ -12,8 +12,9 @@ import pytest
 import torch
 from backends import running_on
 
-from fused_norm import _C, _accuracy, _backend, _dropout, _reference
-from fused_norm._config import configure
+from fused_norm import _C, _accuracy
+from fused_norm._core import dropout, eager, reference
+from fused_norm._core.call import FLOAT8, Options
 
 F16, BF16, F32 = DTYPES = torch.float16, torch.bfloat16, torch.float32
 both_norms = pytest.mark.parametrize("layer", [True, False], ids=["layer", "rms"])
@@ -36,16 +37,39 @@ def instruction_set(request):
     _C.set_cpu_instruction_set(best)
 
 
-def forward(x, weight=None, bias=None, *, layer=True, residual=None, seed=None, eps=1e-5, **options):
-    """Returns the config, then output, residual_out and statistics."""
-    config = configure(x, x.shape[-1], layer, eps, **options)
-    with running_on("cpu"):
-        return config, *_backend.forward(x, residual, weight, bias, seed, config)
+GRADIENTS = ("grad_input", "grad_residual", "grad_weight", "grad_bias")
 
 
-def backward(*arguments):
+def forward(
+    x,
+    weight=None,
+    bias=None,
+    *,
+    layer=True,
+    residual=None,
+    seed=None,
+    eps=1e-5,
+    out_dtype=None,
+    residual_dtype=None,
+    **given,
+):
+    """Returns the options, then output, residual_out and statistics."""
+    options = Options(x.shape[-1:], layer, eps, **given)
+    operands = {"input": x, "residual": residual, "weight": weight, "bias": bias, "seed": seed}
+    results = {"output": out_dtype or x.dtype, "residual_out": residual_dtype, "statistics": F32}
     with running_on("cpu"):
-        return _backend.backward(*arguments)
+        return options, *eager.run("forward", x, operands, results, options).values()
+
+
+def kernels_backward(tensors, results, options):
+    with running_on("cpu"):
+        return eager.run("backward", tensors["grad_output"], tensors, results, options)
+
+
+def backward(tensors, options, dtypes, run=kernels_backward):
+    """`dtypes` and the results are in the order of GRADIENTS."""
+    found = run(tensors, {name: dtype for name, dtype in zip(GRADIENTS, dtypes, strict=True) if dtype}, options)
+    return tuple(found.get(name) for name in GRADIENTS)
 
 
 def random(*shape, dtype):
@@ -54,11 +78,12 @@ def random(*shape, dtype):
 
 
 def assert_accurate(x, weight, bias, layer, zero_centered=False, out_dtype=None, dy=None):
-    config, y, _, statistics = forward(x, weight, bias, layer=layer, zero_centered=zero_centered, out_dtype=out_dtype)
+    options, y, _, statistics = forward(x, weight, bias, layer=layer, zero_centered=zero_centered, out_dtype=out_dtype)
     dy = random(*x.shape, dtype=y.dtype) if dy is None else dy
     parameter_dtype = F32 if weight is None else weight.dtype
     wanted = (x.dtype, None, parameter_dtype, parameter_dtype)
-    dx, _, dw, db = backward(dy, None, x, False, weight, bias, statistics, None, config, wanted)
+    tensors = {"grad_output": dy, "source": x, "weight": weight, "bias": bias, "statistics": statistics}
+    dx, _, dw, db = backward(tensors, options, wanted)
     truths = _accuracy.truths(x, weight, bias, 1e-5, subtract_mean=layer, zero_centered=zero_centered, grad_output=dy)
     for name, result in {"output": y, "grad_input": dx, "grad_weight": dw, "grad_bias": db}.items():
         assert truths[name].share_of_allowance(result) <= 1, (name, x.shape, x.dtype, parameter_dtype, y.dtype)
@@ -91,13 +116,14 @@ def test_plain_calls_give_the_bits_of_general_ones(instruction_set, layer, dtype
     x, dy, extra = (random(65, 1056, dtype=dtype) for _ in range(3))
     x[1] += 50
     weight, bias = (torch.randint(-100, 100, (1056,)) / 64 for _ in range(2))
-    options = {"residual": extra, "residual_dtype": dtype} if option == "residual" else {option: True}
+    given = {"residual": extra, "residual_dtype": dtype} if option == "residual" else {option: True}
 
     def results(weight, bias):
-        config, y, total, statistics = forward(x, weight, bias, layer=layer, **options)
+        options, y, total, statistics = forward(x, weight, bias, layer=layer, **given)
         saved, incoming = (x, None) if total is None else (total, extra)
-        wanted = (dtype, config.residual_dtype, F32, F32)
-        return y, statistics, *backward(dy, incoming, saved, False, weight, None, statistics, None, config, wanted)
+        wanted = (dtype, given.get("residual_dtype"), F32, F32)
+        tensors = {"grad_output": dy, "grad_residual_out": incoming, "source": saved, "statistics": statistics}
+        return y, statistics, *backward({**tensors, "weight": weight}, options, wanted)
 
     other = BF16 if dtype == F32 else F32
     plain, general = results(weight.to(dtype), bias.to(dtype)), results(weight.to(other), bias.to(other))
@@ -161,7 +187,10 @@ def test_conversions_match_torch(instruction_set, dtype):
 
 def forward_fp8(x, weight, bias, scale, layer=True):
     with running_on("cpu"):
-        return _backend.forward_fp8(x, None, weight, bias, scale, configure(x, x.shape[-1], layer, 1e-5))[:2]
+        operands = {"input": x, "weight": weight, "bias": bias, "scale": scale}
+        results = {"output": FLOAT8, "row_scales": F32 if scale is None else None}
+        eager.run("forward", x, operands, results, Options(x.shape[-1:], layer, 1e-5))
+    return results["output"], results.get("row_scales")
 
 
 def test_fp8_rounds_to_even_and_saturates(instruction_set):
@@ -175,9 +204,9 @@ def test_fp8_rounds_to_even_and_saturates(instruction_set):
 def test_fp8_row_scales(instruction_set, layer, weight_size):
     x, weight = random(4, 77, dtype=BF16) + 9, torch.randn(77) * weight_size
     x[1], x[2, 5] = 0, torch.nan
-    config, y, _, _ = forward(x, weight, layer=layer, out_dtype=F32)
+    options, y, _, _ = forward(x, weight, layer=layer, out_dtype=F32)
     for actual, expected in zip(
-        forward_fp8(x, weight, None, None, layer), _reference.quantize(y, None, config), strict=True
+        forward_fp8(x, weight, None, None, layer), reference.quantize(y, None, options), strict=True
     ):
         assert_same(actual, expected)
 
@@ -198,15 +227,16 @@ def test_fused_add_equals_add_then_norm(instruction_set, layer, p):
     for dtype, sum_dtype in [(F16, F16), (BF16, BF16), (F32, F32), (BF16, F32), (F32, F16)]:
         x, dy, weight = random(3, 1101, dtype=dtype), random(3, 1101, dtype=dtype), random(1101, dtype=dtype)
         residual, extra = random(3, 1101, dtype=sum_dtype), random(3, 1101, dtype=sum_dtype)
-        seed = _dropout.draw_seed(x) if p else None
-        kept = _dropout.multipliers(seed, x.float(), 1, p) if p else 1
-        config, y, total, statistics = forward(
+        seed = dropout.draw_seed(x) if p else None
+        kept = dropout.multipliers(seed, x.float(), 1, p) if p else 1
+        options, y, total, statistics = forward(
             x, weight, layer=layer, residual=residual, seed=seed, residual_dtype=sum_dtype, dropout_p=p
         )
         assert_same(total, (x.float() * kept + residual).to(sum_dtype))
         assert_same(y, forward(total, weight, layer=layer, out_dtype=dtype)[1])
 
-        call = (dy, extra, total, False, weight, None, statistics, seed, config)
+        saved = {"source": total, "weight": weight, "statistics": statistics, "seed": seed}
+        call = ({"grad_output": dy, "grad_residual_out": extra, **saved}, options)
         exact = backward(*call, (None, F32, None, None))[1]
         truths = _accuracy.truths(
             total, weight, None, 1e-5, subtract_mean=layer, grad_output=dy, grad_residual_out=extra
@@ -221,11 +251,11 @@ def test_fused_add_equals_add_then_norm(instruction_set, layer, p):
 @pytest.mark.parametrize("rows", [0, 5, 700])
 def test_backward_from_the_output_and_of_each_result_alone(instruction_set, layer, rows):
     x, dy, weight, bias = torch.randn(rows, 101), torch.randn(rows, 101), torch.rand(101) + 1, torch.randn(101)
-    config, y, _, statistics = forward(x, weight, bias, layer=layer)
+    options, y, _, statistics = forward(x, weight, bias, layer=layer)
     weight[7], weight[100] = 0, 1e-20
-    call = (dy, None, y, True, weight, bias, statistics, None, config)
+    call = ({"grad_output": dy, "output": y, "weight": weight, "bias": bias, "statistics": statistics}, options)
     together = backward(*call, (F32,) * 4)
-    torch.testing.assert_close(together, _reference.backward(*call, (F32,) * 4), rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(together, backward(*call, (F32,) * 4, reference.backward), rtol=1e-5, atol=1e-4)
     for index, expected in enumerate(together):
         assert_same(backward(*call, tuple(F32 if i == index else None for i in range(4)))[index], expected)
 
@@ -244,11 +274,12 @@ def test_bits_do_not_depend_on_the_thread_count(shape, flush_denormal):
 
     def results(threads):
         torch.set_num_threads(threads)
-        config, y, _, statistics = forward(x, weight)  # so that no worker is born in the flushing mode
+        options, y, _, statistics = forward(x, weight)  # so that no worker is born in the flushing mode
         torch.set_flush_denormal(flush_denormal)
         try:
             y = forward(x, weight)[1]
-            return y, *backward(dy, None, x, False, weight, None, statistics, None, config, (F32,) * 4)
+            tensors = {"grad_output": dy, "source": x, "weight": weight, "statistics": statistics}
+            return y, *backward(tensors, options, (F32,) * 4)
         finally:
             torch.set_flush_denormal(False)
 
@@ -259,8 +290,8 @@ def test_bits_do_not_depend_on_the_thread_count(shape, flush_denormal):
 
 def test_a_call_releases_the_gil():
     x = torch.ones(256, 4096)
-    operands = (x, *[None] * 6, torch.empty_like(x), None, None)
-    config = configure(x, 4096, True, 1e-5)
+    results = {"output": torch.empty_like(x)}
+    options = Options(4096, True, 1e-5)
     go, ran = threading.Event(), threading.Event()
     other = threading.Thread(target=lambda: go.wait() and ran.set())
     other.start()
@@ -269,7 +300,7 @@ def test_a_call_releases_the_gil():
     try:
         go.set()
         while not ran.is_set() and time.monotonic() < deadline:
-            _C.forward(operands, config, None, 0, 1)
+            _C.forward({"input": x}, results, options, 0)
         assert ran.is_set()
     finally:
         sys.setswitchinterval(interval)

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "binding/operands.h"
+#include "binding/survey.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 
@@ -14,82 +15,113 @@ namespace py = pybind11;
 namespace fused_norm::binding {
 namespace {
 
-// The leading fields of `fused_norm._config.Config`. Its `Options` end before the last.
-enum ConfigField { kShape, kSubtractMean, kEps, kZeroCentered, kRoundBeforeWeight, kPersistent, kDropoutP };
+// The fields of `Options` in fused_norm/_core/call.py. The last may be left out.
+enum Option {
+  kShape,
+  kSubtractMean,
+  kEps,
+  kZeroCentered,
+  kRoundBeforeWeight,
+  kPersistent,
 
-constexpr int64_t kElementsWorthUnlocking = 1 << 14;
+  kDropoutP
+};
 
-py::handle item(const py::tuple& tuple, int index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
+// A smaller call on the CPU is not worth releasing the GIL for, or asking torch for its number of threads.
+constexpr int64_t kLargeCallElements = 1 << 14;
 
-bool flag(py::handle value) {
-  const int truth = PyObject_IsTrue(value.ptr());
-  if (truth < 0) throw py::error_already_set();
-  return truth;
-}
+class Options {
+ public:
+  explicit Options(py::handle tuple) : tuple_(tuple.ptr()) {
+    if (!PyTuple_Check(tuple_) || PyTuple_GET_SIZE(tuple_) < kDropoutP) refuse("options", "is not an Options");
+  }
 
-double non_negative(py::handle value, const char* name) {
-  const double number = PyFloat_AsDouble(value.ptr());
-  if (number >= 0) return number;
-  PyErr_Clear();
-  refuse(name, "is not a number of at least 0");
-}
+  bool has(Option option) const { return option < PyTuple_GET_SIZE(tuple_); }
+  py::handle operator[](Option option) const { return PyTuple_GET_ITEM(tuple_, option); }
 
-void require_sizes(const py::tuple& tensors, size_t count, const py::tuple& config) {
-  if (tensors.size() != count) refuse("operands", "has the wrong length");
-  if (config.size() < kDropoutP) refuse("config", "is too short");
-}
+  bool flag(Option option) const {
+    const int truth = PyObject_IsTrue((*this)[option].ptr());
+    if (truth < 0) throw py::error_already_set();
+    return truth;
+  }
 
-Dropout read_dropout(const uint64_t* seed, const py::tuple& config) {
-  const double p = config.size() > kDropoutP ? non_negative(item(config, kDropoutP), "dropout_p") : 0;
+  double non_negative(Option option, const char* name) const {
+    const double number = PyFloat_AsDouble((*this)[option].ptr());
+    if (number >= 0) return number;
+    PyErr_Clear();
+    refuse(name, "is not a number of at least 0");
+  }
+
+ private:
+  PyObject* tuple_;
+};
+
+// The arguments of `forward` and `backward`.
+struct Call {
+  Tensors tensors, results;
+  Options options;
+  uintptr_t stream;
+};
+
+Dropout read_dropout(const void* seed, const Options& options) {
+  const double p = options.has(kDropoutP) ? options.non_negative(kDropoutP, "dropout_p") : 0;
   if (p >= 1) refuse("dropout_p", "is not below 1");
   if ((p > 0) != (seed != nullptr)) refuse("seed", "must come with dropout and only then");
-  return {seed, static_cast<uint32_t>(std::min(p * 65536 + 0.5, 65535.0)), static_cast<float>(1 / (1 - p))};
+  const auto threshold = static_cast<uint32_t>(std::min(p * 65536 + 0.5, 65535.0));
+  return {static_cast<const uint64_t*>(seed), threshold, static_cast<float>(65536.0 / (65536 - threshold))};
 }
 
-// Both calls begin (first, weight, bias, statistics, seed).
-void read_problem(Operands& operands, const py::tuple& tensors, const py::tuple& config, Access statistics,
-                  Problem& problem) {
-  problem.rows = operands.row_count();
+void read_parameters(Operands& operands, Tensors& tensors, const Options& options, Problem& problem) {
   problem.width = operands.width();
-  problem.norm = flag(item(config, kSubtractMean)) ? Norm::kLayer : Norm::kRms;
-  const py::handle persistent = item(config, kPersistent);
-  if (!persistent.is_none()) {
+  problem.zero_centered = options.flag(kZeroCentered);
+  problem.weight = operands.parameter(tensors, "weight");
+  problem.bias = operands.parameter(tensors, "bias");
+}
+
+// The statistics are one of forward's results, and one of the tensors that backward reads.
+void read_problem(Operands& operands, Call& call, Tensors& with_statistics, Problem& problem) {
+  read_parameters(operands, call.tensors, call.options, problem);
+  problem.rows = operands.row_count();
+  const bool has_mean = call.options.flag(kSubtractMean);
+  problem.norm = has_mean ? Norm::kLayer : Norm::kRms;
+  if (const py::handle persistent = call.options[kPersistent]; !persistent.is_none()) {
     if (!PyBool_Check(persistent.ptr())) refuse("persistent", "is not True, False or None");
-    problem.schedule = flag(persistent) ? Schedule::kPersistent : Schedule::kNonPersistent;
+    problem.schedule = call.options.flag(kPersistent) ? Schedule::kPersistent : Schedule::kNonPersistent;
   }
-  problem.zero_centered = flag(item(config, kZeroCentered));
-  problem.weight = operands.vector(item(tensors, 1), "weight", Access::kRead);
-  problem.bias = operands.vector(item(tensors, 2), "bias", Access::kRead);
-  const bool has_mean = problem.norm == Norm::kLayer;
-  problem.rstd = operands.floats(item(tensors, 3), "statistics", statistics, (1 + has_mean) * problem.rows);
+  problem.rstd = static_cast<float*>(
+      operands.array(with_statistics, "statistics", Element::kFloat32, {1 + has_mean, problem.rows}));
   problem.mean = has_mean && problem.rstd ? problem.rstd + problem.rows : nullptr;
-  problem.dropout = read_dropout(operands.seed(item(tensors, 4)), config);
+  problem.dropout = read_dropout(operands.array(call.tensors, "seed", Element::kInt64, {1}), call.options);
 }
 
 template <typename Args>
-int64_t run(const Args& args, Operands& operands, py::handle scratch, uintptr_t stream, int threads) {
-  const Workspace workspace = operands.workspace(scratch);
-  std::optional<py::gil_scoped_release> unlocked;  // any launch may block, if the GPU's queue is full
-  if (operands.device() != kCpu || args.rows * args.width >= kElementsWorthUnlocking) unlocked.emplace();
-  if (operands.device() == kCpu) return cpu::run(args, workspace, std::max(threads, 1));
-  return cuda::run(args, workspace, operands.device(), stream);
+void run(const Args& args, Operands& operands, const Call& call) {
+  call.tensors.require_all_taken();
+  call.results.require_all_taken();
+  const bool on_cpu = operands.device() == kCpu, is_large = args.rows * args.width >= kLargeCallElements;
+  const int threads = on_cpu && is_large ? thread_count() : 1;
+  const auto attempt = [&](Workspace workspace) {
+    std::optional<py::gil_scoped_release> unlocked;  // any launch may block, if the GPU's queue is full
+    if (!on_cpu || is_large) unlocked.emplace();
+    return on_cpu ? cpu::run(args, workspace, threads) : cuda::run(args, workspace, operands.device(), call.stream);
+  };
+  // A backend asks a second time only if another thread has changed its tuning in between.
+  for (int64_t floats = attempt({}); floats > 0;) floats = attempt(operands.new_workspace(floats));
 }
 
-int64_t forward(const py::tuple& tensors, const py::tuple& config, py::handle workspace, uintptr_t stream,
-                int threads) {
-  require_sizes(tensors, 10, config);
-  Operands operands(item(tensors, 0), "input", item(config, kShape));
+void forward(Call& call) {
+  Operands operands(call.tensors, "input", call.options[kShape]);
   ForwardArgs args{};
-  read_problem(operands, tensors, config, Access::kWrite, args);
+  read_problem(operands, call, call.results, args);
   args.input = operands.first();
-  args.residual = operands.rows(item(tensors, 5), "residual", Access::kRead);
-  args.given_scale = operands.floats(item(tensors, 6), "scale", Access::kRead, 1);
-  args.output = operands.rows(item(tensors, 7), "output", Access::kWrite, &args.input, true);
-  args.residual_out = operands.rows(item(tensors, 8), "residual_out", Access::kWrite, &args.residual);
-  args.row_scales = operands.floats(item(tensors, 9), "row_scales", Access::kWrite, args.rows);
-  args.eps = item(config, kEps).is_none() ? FLT_EPSILON : static_cast<float>(non_negative(item(config, kEps), "eps"));
-  args.round_before_weight = flag(item(config, kRoundBeforeWeight));
-  if (args.rows == 0) return 0;
+  args.residual = operands.rows(call.tensors, "residual");
+  args.given_scale = static_cast<float*>(operands.array(call.tensors, "scale", Element::kFloat32, {1}));
+  args.output = operands.rows(call.results, "output", &args.input, /*may_be_fp8=*/true);
+  args.residual_out = operands.rows(call.results, "residual_out", &args.residual);
+  args.row_scales = operands.per_row(call.results, "row_scales");
+  args.eps = call.options[kEps].is_none() ? FLT_EPSILON : static_cast<float>(call.options.non_negative(kEps, "eps"));
+  args.round_before_weight = call.options.flag(kRoundBeforeWeight);
+  if (args.rows == 0) return;
 
   if (!args.output.data) refuse("output", "is missing");
   if ((args.residual.data || args.dropout.seed) && !args.residual_out.data) refuse("residual_out", "is missing");
@@ -97,28 +129,40 @@ int64_t forward(const py::tuple& tensors, const py::tuple& config, py::handle wo
   if ((args.given_scale != nullptr) + (args.row_scales != nullptr) != fp8)
     refuse("output", "needs one kind of scale if it is FP8, and none otherwise");
   if (fp8 && (args.round_before_weight || args.dropout.seed))
-    refuse("output", "is FP8, which rounds once and keeps all");
-  return run(args, operands, workspace, stream, threads);
+    refuse("output", "is FP8, which supports neither round_before_weight nor dropout");
+  run(args, operands, call);
 }
 
-int64_t backward(const py::tuple& tensors, const py::tuple& config, py::handle workspace, uintptr_t stream,
-                 int threads) {
-  require_sizes(tensors, 12, config);
-  Operands operands(item(tensors, 0), "grad_output", item(config, kShape));
+void backward(Call& call) {
+  Operands operands(call.tensors, "grad_output", call.options[kShape]);
   BackwardArgs args{};
-  read_problem(operands, tensors, config, Access::kRead, args);
+  read_problem(operands, call, call.tensors, args);
   args.grad_output = operands.first();
-  args.grad_residual_out = operands.rows(item(tensors, 5), "grad_residual_out", Access::kRead);
-  args.from_output = !item(tensors, 7).is_none();
-  if (item(tensors, 6).is_none() != args.from_output) refuse("backward", "needs either the input or the output");
-  args.saved = operands.rows(item(tensors, args.from_output ? 7 : 6), "the saved tensor", Access::kRead);
-  args.grad_input = operands.rows(item(tensors, 8), "grad_input", Access::kWrite);
-  args.grad_residual = operands.rows(item(tensors, 9), "grad_residual", Access::kWrite);
-  args.grad_weight = operands.vector(item(tensors, 10), "grad_weight", Access::kWrite);
-  args.grad_bias = operands.vector(item(tensors, 11), "grad_bias", Access::kWrite);
+  args.grad_residual_out = operands.rows(call.tensors, "grad_residual_out");
+  const Rows source = operands.rows(call.tensors, "source"), output = operands.rows(call.tensors, "output");
+  args.from_output = output.data != nullptr;
+  args.saved = args.from_output ? output : source;
+  args.grad_input = operands.rows(call.results, "grad_input");
+  args.grad_residual = operands.rows(call.results, "grad_residual");
+  args.grad_weight = operands.parameter(call.results, "grad_weight");
+  args.grad_bias = operands.parameter(call.results, "grad_bias");
+  args.rebuild_failed = operands.host_flag(call.tensors, "rebuild_failed");
+
+  if (args.rows && args.from_output == (source.data != nullptr)) refuse("backward", "needs either source or output");
   if (args.rows && !args.rstd) refuse("statistics", "is missing");
   if (!args.from_output) args.bias = {};
-  return run(args, operands, workspace, stream, threads);
+  run(args, operands, call);
+}
+
+bool can_rebuild_on_cpu(py::handle dict, py::handle tuple) {
+  Tensors tensors(dict, false);
+  const Options options(tuple);
+  Operands operands(tensors, "output", options[kShape]);
+  if (operands.device() != kCpu) refuse("output", "is not on the CPU");
+  Problem problem{};
+  read_parameters(operands, tensors, options, problem);
+  tensors.require_all_taken();
+  return cpu::can_rebuild_all(problem, operands.first().dtype);
 }
 
 py::list cpu_instruction_sets() {
@@ -129,16 +173,24 @@ py::list cpu_instruction_sets() {
 
 PyObject* refusal_type = nullptr;
 
-// Calls kEntry without pybind11's dispatch, which would be a twentieth of a small call.
-template <auto kEntry>
-PyObject* enter(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
-  if (count != 5 || !PyTuple_Check(arguments[0]) || !PyTuple_Check(arguments[1]))
-    refuse("the call", "is not (operands, config, workspace, stream, threads)");
-  const auto tuple = py::reinterpret_borrow<py::tuple>;
+template <void (*kDirection)(Call&)>
+py::object run_call(PyObject* const* arguments) {
   const auto stream = reinterpret_cast<uintptr_t>(PyLong_AsVoidPtr(arguments[3]));
-  const auto threads = static_cast<int>(PyLong_AsLong(arguments[4]));
-  if (PyErr_Occurred()) return nullptr;
-  return PyLong_FromLongLong(kEntry(tuple(arguments[0]), tuple(arguments[1]), arguments[2], stream, threads));
+  if (PyErr_Occurred()) throw py::error_already_set();
+  Call call{{arguments[0], false}, {arguments[1], true}, Options(arguments[2]), stream};
+  kDirection(call);
+  return py::none();
+}
+
+py::object run_survey(PyObject* const* arguments) {
+  return py::int_(static_cast<int>(survey(arguments[0], arguments[1], arguments[2])));
+}
+
+// Calls kEntry without pybind11's dispatch, which would be a twentieth of a small call.
+template <auto kEntry, int kArguments>
+PyObject* enter(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
+  if (count != kArguments) refuse("the call", "has the wrong number of arguments");
+  return kEntry(arguments).release().ptr();
 } catch (py::error_already_set& error) {
   error.restore();
   return nullptr;
@@ -148,9 +200,10 @@ PyObject* enter(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
   return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
 }
 
-template <auto kEntry>
+template <auto kEntry, int kArguments>
 PyMethodDef entry(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(enter<kEntry>)), METH_FASTCALL, nullptr};
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(enter<kEntry, kArguments>)), METH_FASTCALL,
+          nullptr};
 }
 
 py::dict get_tuning() {
@@ -164,13 +217,17 @@ py::dict get_tuning() {
 PYBIND11_MODULE(_C, module) {
   refusal_type = py::register_local_exception<Refusal>(module, "Refusal", PyExc_ValueError).ptr();
   module.attr("MAX_WIDTH") = kMaxWidth;
-  static PyMethodDef entries[] = {entry<forward>("forward"), entry<backward>("backward"), {}};
+  static PyMethodDef entries[] = {entry<run_call<forward>, 4>("forward"),
+                                  entry<run_call<backward>, 4>("backward"),
+                                  entry<run_survey, 3>("survey"),
+                                  {}};
   if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw py::error_already_set();
+  module.def("can_rebuild", can_rebuild_on_cpu);
   module.def("cpu_instruction_set", cpu::instruction_set);
   module.def("cpu_instruction_sets", cpu_instruction_sets);
   module.def("set_cpu_instruction_set", cpu::set_instruction_set);
   module.def("cuda_build", cuda::describe_build);
-  module.def("cuda_obstacle", cuda::unavailable_reason);
+  module.def("cuda_unavailable_reason", cuda::unavailable_reason);
   module.def("get_tuning", get_tuning);
   module.def("set_tuning", cuda::set_tuning);
 }

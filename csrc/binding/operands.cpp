@@ -1,35 +1,26 @@
 #include "binding/operands.h"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 namespace py = pybind11;
 
 namespace fused_norm::binding {
 namespace {
 
-// The number of elements in the dimensions from `first_dim` on, or -1 if they are not contiguous.
-int64_t contiguous_elements(const Tensor& tensor, int first_dim) {
-  int64_t count = 1;
-  for (int i = tensor.ndim - 1; i >= first_dim; --i) {
-    if (tensor.shape[i] == 0) return 0;
-    if (tensor.shape[i] != 1 && tensor.strides[i] != count) return -1;
-    count *= tensor.shape[i];
-  }
-  return count;
-}
-
 struct Level {
   int64_t count = 1, stride = 0;
 };
 
 // Merges the leading dimensions into two levels, the inner first.
-std::pair<Level, Level> merge_leading(const Tensor& tensor, int leading_dims, const char* name) {
+std::pair<Level, Level> merge_leading(const Tensor& tensor, int leading_dims) {
   Level levels[2];
   Level* level = levels;
   for (int i = leading_dims - 1; i >= 0; --i) {
     if (tensor.shape[i] == 1) continue;
     if (level->count > 1 && tensor.strides[i] != level->count * level->stride && ++level == levels + 2)
-      refuse(name, "has more than two leading strides");
+      refuse(tensor.name, "has more than two leading strides");
     if (level->count == 1) level->stride = tensor.strides[i];
     level->count *= tensor.shape[i];
   }
@@ -47,14 +38,41 @@ bool coincide(const Rows& a, const Rows& b) {
          a.inner_rows == b.inner_rows;
 }
 
-void require_float(const Tensor& tensor, const char* name, bool may_be_fp8 = false) {
-  if (tensor.is_int64 || (tensor.dtype == DType::kFloat8 && !may_be_fp8)) refuse(name, "is not fp16, bf16 or fp32");
+DType float_dtype(const Tensor& tensor, bool may_be_fp8 = false) {
+  if (tensor.element == Element::kBFloat16) return DType::kBFloat16;
+  if (tensor.element == Element::kFloat32) return DType::kFloat32;
+  if (tensor.element == Element::kFloat16) return DType::kFloat16;
+  if (tensor.element == Element::kFloat8 && may_be_fp8) return DType::kFloat8;
+  refuse(tensor.name, "is not fp16, bf16 or fp32");
 }
 
 }  // namespace
 
-Operands::Operands(py::handle first, const char* name, py::handle normalized_shape) {
-  read_tensor(first, name, first_);
+Tensors::Tensors(py::handle dict, bool is_written) : is_written(is_written), dict_(dict) {
+  if (!PyDict_Check(dict.ptr())) refuse("the tensors", "are not in a dict");
+  PyObject *key, *value;
+  for (Py_ssize_t position = 0; PyDict_Next(dict.ptr(), &position, &key, &value);) {
+    if (value == Py_None) continue;
+    Py_ssize_t length;
+    const char* name = PyUnicode_AsUTF8AndSize(key, &length);
+    if (!name) throw py::error_already_set();
+    entries_.at(count_++) = {name, static_cast<size_t>(length), key, value};
+  }
+}
+
+py::handle Tensors::replace(const Entry& entry, const py::object& tensor) {
+  if (PyDict_SetItem(dict_.ptr(), entry.key, tensor.ptr()) != 0) throw py::error_already_set();
+  return tensor;
+}
+
+void Tensors::require_all_taken() const {
+  if (count_ > 0) refuse(entries_[0].name, is_written ? "is not a result of this call" : "is not read by this call");
+}
+
+Operands::Operands(Tensors& from, std::string_view name, py::handle normalized_shape) {
+  first_object_ = from.take(name).value;
+  if (!first_object_) refuse(name, "is missing");
+  read_tensor(first_object_, name, first_);
   PyObject* const shape = normalized_shape.ptr();
   const bool is_sequence = PyTuple_Check(shape) || PyList_Check(shape);  // or else one size
   const Py_ssize_t dims = is_sequence ? PySequence_Fast_GET_SIZE(shape) : 1;
@@ -62,108 +80,148 @@ Operands::Operands(py::handle first, const char* name, py::handle normalized_sha
   leading_dims_ = first_.ndim - static_cast<int>(dims);
   int64_t width = 1;
   for (int i = leading_dims_; i < first_.ndim; ++i) {
-    PyObject* size = is_sequence ? PySequence_Fast_GET_ITEM(shape, i - leading_dims_) : shape;
-    int overflow = 0;
-    if (!PyLong_CheckExact(size) || PyLong_AsLongLongAndOverflow(size, &overflow) != first_.shape[i])
+    PyObject* const size = is_sequence ? PySequence_Fast_GET_ITEM(shape, i - leading_dims_) : shape;
+    if (PyNumber_AsSsize_t(size, nullptr) != first_.shape[i]) {
+      PyErr_Clear();
       refuse(name, "does not end in normalized_shape");
+    }
     width *= std::min<int64_t>(first_.shape[i], kMaxWidth + 1);
     if (width < 1 || width > kMaxWidth) refuse(name, "has a width outside 1 to 2**23");
   }
   width_ = static_cast<int>(width);
   rows_ = 1;
   for (int i = 0; i < leading_dims_; ++i) rows_ *= first_.shape[i];
-  first_rows_ = to_rows(first_, name, Access::kRead, nullptr, false);
+  first_rows_ = to_rows(first_, from.is_written, nullptr, false);
 }
 
-void Operands::read(py::handle object, const char* name, Tensor& tensor) const {
-  read_tensor(object, name, tensor);
+template <typename Allocate>
+bool Operands::take(Tensors& from, std::string_view name, Tensor& tensor, Allocate allocate) const {
+  const Tensors::Entry entry = from.take(name);
+  if (!entry.value) return false;
+  const bool is_new = from.is_written && is_dtype(entry.value);
+  read_tensor(is_new ? from.replace(entry, allocate(entry.value)) : entry.value, name, tensor);
   if (tensor.device != first_.device) refuse(name, "is on another device");
+  return true;
 }
 
-// Judged by spans, so tensors that interleave are refused as well; the caller then passes copies.
-void Operands::claim(const char* data, int64_t bytes, int alignment, const char* name, Access access, bool in_place) {
-  if (bytes == 0) return;
-  if (!data) refuse(name, "has no storage");
-  if (reinterpret_cast<uintptr_t>(data) & (alignment - 1)) refuse(name, "is not aligned to its element size");
+// Tensors that interleave, as q and k do in a fused qkv, are apart if their runs take different parts of a common
+// period. Any other pair whose ranges meet may overlap; the caller then decides exactly, and passes copies.
+bool Operands::may_overlap(const Span& a, const Span& b) {
+  if (a.end <= b.begin || b.end <= a.begin) return false;
+  const int64_t period = std::gcd(a.period, b.period);
+  if (period == 0) return true;
+  const int64_t lag = ((b.begin - a.begin) % period + period) % period;
+  return lag < a.run || lag + b.run > period;
+}
+
+void Operands::claim(const Tensor& tensor, const Span& span, bool in_place) {
+  if (reinterpret_cast<uintptr_t>(tensor.data) & (tensor.bytes(1) - 1))
+    refuse(tensor.name, "is not aligned to its element size");
   int overlaps = 0;
-  for (const Span* other = spans_; other != spans_ + span_count_; ++other)
-    overlaps += (access == Access::kWrite || other->access == Access::kWrite) && data < other->end &&
-                other->begin < data + bytes;
-  if (overlaps > int{in_place}) refuse(name, "may overlap another operand");
-  spans_[span_count_++] = {data, data + bytes, access};
+  for (size_t i = 0; i < span_count_; ++i)
+    overlaps += (span.is_written || spans_[i].is_written) && may_overlap(span, spans_[i]);
+  if (overlaps > int{in_place}) refuse(tensor.name, "may overlap another operand");
+  spans_.at(span_count_++) = span;
 }
 
-int64_t Operands::claim_contiguous(const Tensor& tensor, int item_bytes, const char* name, Access access) {
-  const int64_t count = contiguous_elements(tensor, 0);
-  if (count < 0) refuse(name, "is not contiguous");
-  claim(tensor.data, count * item_bytes, item_bytes, name, access);
+// Returns the number of elements.
+int64_t Operands::claim_contiguous(const Tensor& tensor, bool is_written) {
+  const int64_t count = tensor.contiguous_elements();
+  if (count < 0) refuse(tensor.name, "is not contiguous");
+  if (count == 0) return 0;
+  if (!tensor.data) refuse(tensor.name, "has no storage");
+  claim(tensor, {tensor.data, tensor.data + tensor.bytes(count), tensor.bytes(count), 0, is_written});
   return count;
 }
 
-Rows Operands::to_rows(const Tensor& tensor, const char* name, Access access, const Rows* overwrites, bool may_be_fp8) {
-  require_float(tensor, name, may_be_fp8);
-  if (rows_ == 0) return {nullptr, 0, 0, 0, tensor.dtype};
-  if (contiguous_elements(tensor, leading_dims_) < 0) refuse(name, "has rows that are not contiguous");
-  const auto [inner, outer] = merge_leading(tensor, leading_dims_, name);
-  if (inner.stride < 0 || outer.stride < 0) refuse(name, "has a negative stride");
-  if (access == Access::kWrite && !rows_are_apart(inner, outer, width_)) refuse(name, "has rows that may overlap");
+Rows Operands::to_rows(const Tensor& tensor, bool is_written, const Rows* overwrites, bool may_be_fp8) {
+  const DType dtype = float_dtype(tensor, may_be_fp8);
+  if (rows_ == 0) return {nullptr, 0, 0, 0, dtype};
+  if (!tensor.data) refuse(tensor.name, "has no storage");
+  if (tensor.contiguous_elements(leading_dims_) < 0) refuse(tensor.name, "has rows that are not contiguous");
+  const auto [inner, outer] = merge_leading(tensor, leading_dims_);
+  if (inner.stride < 0 || outer.stride < 0) refuse(tensor.name, "has a negative stride");
+  if (is_written && !rows_are_apart(inner, outer, width_)) refuse(tensor.name, "has rows that may overlap");
 
-  const int item = size_of(tensor.dtype);
-  Rows rows{tensor.data, inner.stride * item, 0, 0, tensor.dtype};
+  Rows rows{tensor.data, tensor.bytes(inner.stride), 0, 0, dtype};
   if (outer.count > 1) {
-    if (rows_ > UINT32_MAX) refuse(name, "has two leading strides and 2**32 rows or more");
+    if (rows_ > UINT32_MAX) refuse(tensor.name, "has two leading strides and 2**32 rows or more");
     rows.inner_rows = static_cast<uint32_t>(inner.count);
-    rows.jump = (outer.stride - inner.count * inner.stride) * item;
+    rows.jump = tensor.bytes(outer.stride) - inner.count * rows.stride;
   }
-  const int64_t extent = (inner.count - 1) * inner.stride + (outer.count - 1) * outer.stride + width_;
-  claim(rows.data, extent * item, item, name, access, overwrites && coincide(rows, *overwrites));
+  int64_t extent = width_, run = width_, period = 0;
+  for (const Level& level : {inner, outer}) {
+    extent += (level.count - 1) * level.stride;
+    if (level.stride == run)
+      run *= level.count;
+    else
+      period = std::gcd(period, level.stride);
+  }
+  const Span span{tensor.data, tensor.data + tensor.bytes(extent), tensor.bytes(run), tensor.bytes(period), is_written};
+  claim(tensor, span, overwrites && coincide(rows, *overwrites));
   return rows;
 }
 
-Rows Operands::rows(py::handle object, const char* name, Access access, const Rows* overwrites, bool may_be_fp8) {
-  if (object.is_none()) return {};
+Rows Operands::rows(Tensors& from, std::string_view name, const Rows* overwrites, bool may_be_fp8) {
   Tensor tensor;
-  read(object, name, tensor);
+  if (!take(from, name, tensor, [&](py::handle dtype) { return empty_like(first_object_, first_, dtype); })) return {};
   if (!std::equal(tensor.shape, tensor.shape + tensor.ndim, first_.shape, first_.shape + first_.ndim))
     refuse(name, "has the wrong shape");
-  return to_rows(tensor, name, access, overwrites, may_be_fp8);
+  return to_rows(tensor, from.is_written, overwrites, may_be_fp8);
 }
 
-Vector Operands::vector(py::handle object, const char* name, Access access) {
-  if (object.is_none()) return {};
+Vector Operands::parameter(Tensors& from, std::string_view name) {
   Tensor tensor;
-  read(object, name, tensor);
-  require_float(tensor, name);
-  if (!std::equal(tensor.shape, tensor.shape + tensor.ndim, first_.shape + leading_dims_, first_.shape + first_.ndim))
+  const int64_t* shape = first_.shape + leading_dims_;
+  const int ndim = first_.ndim - leading_dims_;
+  if (!take(from, name, tensor, [&](py::handle dtype) { return new_empty(first_object_, shape, ndim, dtype); }))
+    return {};
+  const DType dtype = float_dtype(tensor);
+  if (!std::equal(tensor.shape, tensor.shape + tensor.ndim, shape, shape + ndim))
     refuse(name, "does not have normalized_shape");
-  claim_contiguous(tensor, size_of(tensor.dtype), name, access);
-  return {tensor.data, tensor.dtype};
+  claim_contiguous(tensor, from.is_written);
+  return {tensor.data, dtype};
 }
 
-float* Operands::floats(py::handle object, const char* name, Access access, int64_t count) {
-  if (object.is_none()) return nullptr;
+void* Operands::array(Tensors& from, std::string_view name, Element element, const int64_t* shape, int ndim) {
   Tensor tensor;
-  read(object, name, tensor);
-  if (tensor.is_int64 || tensor.dtype != DType::kFloat32) refuse(name, "is not fp32");
-  if (claim_contiguous(tensor, sizeof(float), name, access) != count) refuse(name, "has the wrong size");
-  return reinterpret_cast<float*>(tensor.data);
+  if (!take(from, name, tensor, [&](py::handle dtype) { return new_empty(first_object_, shape, ndim, dtype); }))
+    return nullptr;
+  if (tensor.element != element) refuse(name, "has the wrong dtype");
+  const int64_t count = std::accumulate(shape, shape + ndim, int64_t{1}, std::multiplies());
+  if (claim_contiguous(tensor, from.is_written) != count) refuse(name, "has the wrong size");
+  return tensor.data;
 }
 
-const uint64_t* Operands::seed(py::handle object) {
-  if (object.is_none()) return nullptr;
-  Tensor tensor;
-  read(object, "seed", tensor);
-  if (!tensor.is_int64 || claim_contiguous(tensor, 8, "seed", Access::kRead) != 1) refuse("seed", "is not one int64");
-  return reinterpret_cast<const uint64_t*>(tensor.data);
+void* Operands::array(Tensors& from, std::string_view name, Element element, std::initializer_list<int64_t> shape) {
+  return array(from, name, element, shape.begin(), static_cast<int>(shape.size()));
 }
 
-Workspace Operands::workspace(py::handle object) {
-  if (object.is_none()) return {};
+float* Operands::per_row(Tensors& from, std::string_view name) {
+  int64_t shape[kMaxDims];
+  for (int i = 0; i < first_.ndim; ++i) shape[i] = i < leading_dims_ ? first_.shape[i] : 1;
+  return static_cast<float*>(array(from, name, Element::kFloat32, shape, first_.ndim));
+}
+
+int32_t* Operands::host_flag(Tensors& from, std::string_view name) {
+  const py::handle object = from.take(name).value;
+  if (!object) return nullptr;
   Tensor tensor;
-  read(object, "workspace", tensor);
-  if (tensor.is_int64 || tensor.dtype != DType::kFloat32 || reinterpret_cast<uintptr_t>(tensor.data) % 16)
-    refuse("workspace", "is not fp32 and aligned to 16 bytes");
-  return {reinterpret_cast<float*>(tensor.data), claim_contiguous(tensor, sizeof(float), "workspace", Access::kWrite)};
+  read_tensor(object, name, tensor);
+  if (tensor.element != Element::kInt32 || claim_contiguous(tensor, true) != 1 ||
+      !object.attr("is_pinned")().cast<bool>())
+    refuse(name, "is not one int32 in pinned memory");
+  return reinterpret_cast<int32_t*>(tensor.data);
+}
+
+Workspace Operands::new_workspace(int64_t floats) {
+  workspace_ = new_empty(first_object_, &floats, 1, {});
+  Tensor tensor;
+  read_tensor(workspace_, "workspace", tensor);
+  if (tensor.device != first_.device || tensor.element != Element::kFloat32 ||
+      reinterpret_cast<uintptr_t>(tensor.data) % 16 || claim_contiguous(tensor, true) < floats)
+    refuse("workspace", "is not as many floats as were asked for, on the device and aligned to 16 bytes");
+  return {reinterpret_cast<float*>(tensor.data), floats};
 }
 
 }  // namespace fused_norm::binding

@@ -1,46 +1,98 @@
 // Turns the tensors of one call into checked pointers. Every check that fails throws a Refusal.
 #pragma once
+#include <array>
+
 #include "binding/tensor.h"
 
 namespace fused_norm::binding {
 
-enum class Access { kRead, kWrite };
+constexpr size_t kMaxTensors = 32;  // in one call
 
-// Each method takes None for an absent tensor, and refuses one that does not agree with the first.
+// Tensors by name, from a dict in which None counts as absent. In a dict of results, a dtype asks for a new tensor.
+class Tensors {
+ public:
+  struct Entry {
+    const char* name;
+    size_t length;
+    PyObject *key, *value;  // borrowed from the dict
+  };
+
+  Tensors(pybind11::handle dict, bool is_written);
+
+  // Returns the entry, which then counts as taken, or one with a null value.
+  Entry take(std::string_view name) {
+    for (size_t i = 0; i < count_; ++i) {
+      const Entry entry = entries_[i];
+      if (std::string_view(entry.name, entry.length) != name) continue;
+      entries_[i] = entries_[--count_];
+      return entry;
+    }
+    return {};
+  }
+
+  // Puts `tensor` in the dict in place of the entry's value.
+  pybind11::handle replace(const Entry& entry, const pybind11::object& tensor);
+
+  // A tensor that was not taken would be ignored, so it is refused.
+  void require_all_taken() const;
+
+  const bool is_written;
+
+ private:
+  pybind11::handle dict_;
+  std::array<Entry, kMaxTensors> entries_;
+  size_t count_ = 0;
+};
+
+// Each method takes one tensor by name, returns null data if it is absent, and refuses it if it disagrees with the
+// first. A result is allocated if it is given as a dtype, and must overlap nothing else.
 class Operands {
  public:
-  // `first` sets the device and the shape, which must end in `normalized_shape`.
-  Operands(pybind11::handle first, const char* name, pybind11::handle normalized_shape);
+  // The first tensor sets the device and the shape, which must end in `normalized_shape`.
+  Operands(Tensors& from, std::string_view first, pybind11::handle normalized_shape);
 
   int device() const { return first_.device; }
   int64_t row_count() const { return rows_; }
   int width() const { return width_; }
   const Rows& first() const { return first_rows_; }
 
-  // A written tensor may coincide exactly with `overwrites`, and overlap no other.
-  Rows rows(pybind11::handle object, const char* name, Access access, const Rows* overwrites = nullptr,
-            bool may_be_fp8 = false);
-  Vector vector(pybind11::handle object, const char* name, Access access);
-  float* floats(pybind11::handle object, const char* name, Access access, int64_t count);
-  const uint64_t* seed(pybind11::handle object);
-  Workspace workspace(pybind11::handle object);
+  // The tensor may coincide exactly with `overwrites`.
+  Rows rows(Tensors& from, std::string_view name, const Rows* overwrites = nullptr, bool may_be_fp8 = false);
+  Vector parameter(Tensors& from, std::string_view name);
+  // Contiguous elements of this shape, or of any other with as many.
+  void* array(Tensors& from, std::string_view name, Element element, std::initializer_list<int64_t> shape);
+  // A float for each row, in the first tensor's shape with the row's dimensions cut to 1.
+  float* per_row(Tensors& from, std::string_view name);
+  // One int32 in pinned host memory, which a GPU can write and the host can read without waiting for it.
+  int32_t* host_flag(Tensors& from, std::string_view name);
+  // Lasts as long as this object.
+  Workspace new_workspace(int64_t floats);
 
  private:
+  // The memory of a tensor: from `begin` to `end`, within runs of `run` bytes that start at multiples of `period`
+  // from `begin`. With one run, `period` is 0.
   struct Span {
     const char *begin, *end;
-    Access access;
+    int64_t run, period;
+    bool is_written;
   };
-  void read(pybind11::handle object, const char* name, Tensor& tensor) const;
-  Rows to_rows(const Tensor& tensor, const char* name, Access access, const Rows* overwrites, bool may_be_fp8);
-  void claim(const char* data, int64_t bytes, int alignment, const char* name, Access access, bool in_place = false);
-  int64_t claim_contiguous(const Tensor& tensor, int item_bytes, const char* name, Access access);
+  static bool may_overlap(const Span& a, const Span& b);
 
+  template <typename Allocate>
+  bool take(Tensors& from, std::string_view name, Tensor& tensor, Allocate allocate) const;
+  void* array(Tensors& from, std::string_view name, Element element, const int64_t* shape, int ndim);
+  Rows to_rows(const Tensor& tensor, bool is_written, const Rows* overwrites, bool may_be_fp8);
+  void claim(const Tensor& tensor, const Span& span, bool in_place = false);
+  int64_t claim_contiguous(const Tensor& tensor, bool is_written);
+
+  pybind11::handle first_object_;
+  pybind11::object workspace_;
   Tensor first_;
   Rows first_rows_;
   int leading_dims_, width_;
   int64_t rows_;
-  Span spans_[16];
-  int span_count_ = 0;
+  std::array<Span, kMaxTensors> spans_;
+  size_t span_count_ = 0;
 };
 
 }  // namespace fused_norm::binding

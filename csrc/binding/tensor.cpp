@@ -4,38 +4,24 @@
 #include <string>
 #include <vector>
 
+#include "third_party/dlpack/dlpack.h"
+
 namespace py = pybind11;
 
 namespace fused_norm::binding {
 namespace {
 
-// The part of DLPack's C exchange interface, major version 1, that we call. It is five times as fast as attributes.
-struct DlpackTensor {
-  char* data;
-  int32_t device_type, device_id, ndim;
-  uint8_t code, bits;
-  uint16_t lanes;
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-using DlpackReader = int (*)(void* object, DlpackTensor* out);
-struct DlpackExchange {
-  uint32_t major, minor;
-  void *previous, *allocate, *export_owned, *import_owned;
-  DlpackReader read;
-};
-constexpr int kDlpackCpu = 1, kDlpackCuda = 2;
-
 struct KnownDType {
   const char* name;
   uint8_t dlpack_code, bits;
-  DType dtype;
+  Element element;
 };
-constexpr KnownDType kDTypes[] = {{"torch.bfloat16", 4, 16, DType::kBFloat16},
-                                  {"torch.float32", 2, 32, DType::kFloat32},
-                                  {"torch.float16", 2, 16, DType::kFloat16},
-                                  {"torch.float8_e4m3fn", 10, 8, DType::kFloat8},
-                                  {"torch.int64", 0, 64, DType::kFloat32}};
+constexpr KnownDType kDTypes[] = {{"torch.bfloat16", kDLBfloat, 16, Element::kBFloat16},
+                                  {"torch.float32", kDLFloat, 32, Element::kFloat32},
+                                  {"torch.float16", kDLFloat, 16, Element::kFloat16},
+                                  {"torch.float8_e4m3fn", kDLFloat8_e4m3fn, 8, Element::kFloat8},
+                                  {"torch.int32", kDLInt, 32, Element::kInt32},
+                                  {"torch.int64", kDLInt, 64, Element::kInt64}};
 
 template <typename Predicate>
 const KnownDType* find_dtype(Predicate matches) {
@@ -54,38 +40,70 @@ auto remembered(py::handle key, Compute compute) {
   return value;
 }
 
+const KnownDType* known_dtype(py::handle dtype) {
+  return remembered(dtype, [&] {
+    const std::string text = py::str(dtype);
+    return find_dtype([&](const KnownDType& known) { return text == known.name; });
+  });
+}
+
+// The public names of torch that we call. Like the interned strings below, they are never released.
+struct Torch {
+  py::handle dtype, float32, contiguous_format, empty_like, is_grad_enabled, get_num_threads;
+};
+
+const Torch& torch() {
+  static Torch names;  // the import may release the GIL, so it must not run under a static's guard
+  if (!names.dtype) {
+    const py::module_ module = py::module_::import("torch");
+    const auto get = [&](const char* name) { return py::object(module.attr(name)).release(); };
+    names = {get("dtype"),      get("float32"),         get("contiguous_format"),
+             get("empty_like"), get("is_grad_enabled"), get("get_num_threads")};
+  }
+  return names;
+}
+
+py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+using DlpackReader = DLPackDLTensorFromPyObjectNoSync;
+
+// DLPack's C exchange interface is five times as fast as reading attributes. Older versions of torch lack it.
 DlpackReader dlpack_reader(py::handle type) {
   return remembered(type, [&]() -> DlpackReader {
     const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
     if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
-    const auto* exchange = static_cast<DlpackExchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-    return exchange->major == 1 ? exchange->read : nullptr;
+    const auto* api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    return api->header.version.major == DLPACK_MAJOR_VERSION ? api->dltensor_from_py_object_no_sync : nullptr;
   });
 }
 
-const KnownDType* read_by_dlpack(DlpackReader read, py::handle object, const char* name, Tensor& tensor) {
-  DlpackTensor view;
+const KnownDType* read_by_dlpack(DlpackReader read, py::handle object, Tensor& tensor) {
+  DLTensor view;
   if (read(object.ptr(), &view) != 0) throw py::error_already_set();
-  if (view.device_type != kDlpackCpu && view.device_type != kDlpackCuda) refuse(name, "is not on a CPU or CUDA device");
-  if (view.ndim > kMaxDims) refuse(name, "has too many dimensions");
-  tensor.data = view.data ? view.data + view.byte_offset : nullptr;
-  tensor.device = view.device_type == kDlpackCuda ? view.device_id : kCpu;
+  const DLDeviceType kind = view.device.device_type;
+  if (kind != kDLCPU && kind != kDLCUDAHost && kind != kDLCUDA) refuse(tensor.name, "is not on a CPU or CUDA device");
+  if (view.ndim > kMaxDims) refuse(tensor.name, "has too many dimensions");
+  tensor.data = view.data ? static_cast<char*>(view.data) + view.byte_offset : nullptr;
+  tensor.device = kind == kDLCUDA ? view.device.device_id : kCpu;
   tensor.ndim = view.ndim;
-  std::copy_n(view.shape, view.ndim, tensor.shape);
-  std::copy_n(view.strides, view.ndim, tensor.strides);
-  return find_dtype([&](const KnownDType& known) { return known.dlpack_code == view.code && known.bits == view.bits; });
+  for (int i = 0; i < view.ndim; ++i) tensor.shape[i] = view.shape[i], tensor.strides[i] = view.strides[i];
+  return find_dtype(
+      [&](const KnownDType& known) { return known.dlpack_code == view.dtype.code && known.bits == view.dtype.bits; });
 }
 
-const KnownDType* read_by_attributes(py::handle object, const char* name, Tensor& tensor) {
+const KnownDType* read_by_attributes(py::handle object, Tensor& tensor) {
   static const py::handle data_ptr = PyUnicode_InternFromString("data_ptr"),
                           shape = PyUnicode_InternFromString("shape"), stride = PyUnicode_InternFromString("stride"),
                           dtype = PyUnicode_InternFromString("dtype"), is_cuda = PyUnicode_InternFromString("is_cuda"),
                           is_cpu = PyUnicode_InternFromString("is_cpu"),
                           get_device = PyUnicode_InternFromString("get_device");
   const bool on_cuda = object.attr(is_cuda).cast<bool>();
-  if (!on_cuda && !object.attr(is_cpu).cast<bool>()) refuse(name, "is not on a CPU or CUDA device");
+  if (!on_cuda && !object.attr(is_cpu).cast<bool>()) refuse(tensor.name, "is not on a CPU or CUDA device");
   const py::tuple sizes = object.attr(shape), steps = object.attr(stride)();
-  if (sizes.size() > kMaxDims) refuse(name, "has too many dimensions");
+  if (sizes.size() > kMaxDims) refuse(tensor.name, "has too many dimensions");
   tensor.data = reinterpret_cast<char*>(object.attr(data_ptr)().cast<uintptr_t>());
   tensor.device = on_cuda ? object.attr(get_device)().cast<int>() : kCpu;
   tensor.ndim = static_cast<int>(sizes.size());
@@ -93,40 +111,81 @@ const KnownDType* read_by_attributes(py::handle object, const char* name, Tensor
     tensor.shape[i] = sizes[i].cast<int64_t>();
     tensor.strides[i] = steps[i].cast<int64_t>();
   }
-  const py::object type = object.attr(dtype);
-  return remembered(type, [&] {
-    const std::string text = py::str(type);
-    return find_dtype([&](const KnownDType& known) { return text == known.name; });
-  });
+  return known_dtype(object.attr(dtype));
 }
 
 // A view of no memory (autograd's zeros, a storage that FSDP has freed) gives its offset for its address.
-bool lacks_memory(py::handle object, const Tensor& tensor, int item_bytes) {
-  constexpr uint64_t kMostOffset = uint64_t{1} << 40;  // most real addresses are above, which saves asking
-  const uint64_t address = reinterpret_cast<uintptr_t>(tensor.data);
-  return address < kMostOffset && address == object.attr("storage_offset")().cast<uint64_t>() * item_bytes;
+bool lacks_memory(py::handle object, const Tensor& tensor) {
+  static const py::handle storage_offset = PyUnicode_InternFromString("storage_offset");
+  constexpr uintptr_t kLargestOffset = uintptr_t{1} << 40;  // most real addresses are above, which saves asking
+  const auto address = reinterpret_cast<uintptr_t>(tensor.data);
+  return address < kLargestOffset &&
+         static_cast<int64_t>(address) == tensor.bytes(object.attr(storage_offset)().cast<int64_t>());
+}
+
+// A negated view's memory holds the opposite of its values. Asking every tensor would be slow, but only `conj().imag`
+// makes such a view, and it and its own views skip every other element, starting at an odd one.
+bool is_negated(py::handle object, const Tensor& tensor) {
+  const bool starts_at_odd_element = reinterpret_cast<uintptr_t>(tensor.data) & tensor.bytes(1);
+  const bool skips_elements = tensor.ndim > 0 && tensor.strides[tensor.ndim - 1] != 1;
+  return (starts_at_odd_element || skips_elements) && object.attr("is_neg")().cast<bool>();
 }
 
 }  // namespace
 
-void refuse(const char* name, const char* why) { throw Refusal(std::string(name) + " " + why); }
+void refuse(std::string_view name, const char* why) { throw Refusal(std::string(name) + " " + why); }
 
-void read_tensor(py::handle object, const char* name, Tensor& tensor) {
-  const KnownDType* known = nullptr;
-  try {
-    const DlpackReader read = dlpack_reader(py::type::handle_of(object));
-    known = read ? read_by_dlpack(read, object, name, tensor) : read_by_attributes(object, name, tensor);
-    // Asking every tensor would be dear. Only `conj().imag` makes such a view, and its strides are even.
-    if (tensor.ndim > 0 && tensor.strides[tensor.ndim - 1] != 1 && object.attr("is_neg")().cast<bool>())
-      refuse(name, "is a negated view");
-    if (known && lacks_memory(object, tensor, known->bits / 8)) tensor.data = nullptr;
-  } catch (const py::error_already_set& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    refuse(name, "is not a strided tensor with storage");
-  }
+void read_tensor(py::handle object, std::string_view name, Tensor& tensor) try {
+  tensor.name = name;
+  const DlpackReader read = dlpack_reader(py::type::handle_of(object));
+  const KnownDType* known = read ? read_by_dlpack(read, object, tensor) : read_by_attributes(object, tensor);
   if (!known) refuse(name, "has a dtype that the kernels do not take");
-  tensor.dtype = known->dtype;
-  tensor.is_int64 = known->bits == 64;
+  tensor.element = known->element;
+  tensor.bits = known->bits;
+  if (is_negated(object, tensor)) refuse(name, "is a negated view");
+  if (lacks_memory(object, tensor)) tensor.data = nullptr;
+} catch (const py::error_already_set& error) {
+  if (!error.matches(PyExc_Exception)) throw;
+  refuse(name, "is not a strided tensor with storage");
 }
+
+bool is_dtype(py::handle object) { return py::type::handle_of(object).is(torch().dtype); }
+
+py::object empty_like(py::handle like, const Tensor& tensor, py::handle dtype) {
+  static const py::handle keywords =
+      Py_BuildValue("NN", PyUnicode_InternFromString("dtype"), PyUnicode_InternFromString("memory_format"));
+  PyObject* const arguments[] = {like.ptr(), dtype.ptr(), torch().contiguous_format.ptr()};
+  const KnownDType* known = known_dtype(dtype);
+  const bool is_alike = known && known->element == tensor.element && tensor.contiguous_elements() > 0;
+  // torch is slow to parse keywords.
+  return checked(PyObject_Vectorcall(torch().empty_like.ptr(), arguments, 1, is_alike ? nullptr : keywords.ptr()));
+}
+
+py::object new_empty(py::handle like, const int64_t* sizes, int ndim, py::handle dtype) {
+  static const py::handle method = PyUnicode_InternFromString("new_empty"),
+                          keywords = Py_BuildValue("(N)", PyUnicode_InternFromString("dtype"));
+  const py::tuple owner(ndim);
+  PyObject* arguments[kMaxDims + 2];
+  arguments[0] = like.ptr();
+  // torch is slower to parse the sizes as one tuple
+  for (int i = 0; i < ndim; ++i)
+    PyTuple_SET_ITEM(owner.ptr(), i, arguments[1 + i] = py::int_(sizes[i]).release().ptr());
+  arguments[1 + ndim] = dtype ? dtype.ptr() : torch().float32.ptr();
+  return checked(PyObject_VectorcallMethod(method.ptr(), arguments, 1 + ndim, keywords.ptr()));
+}
+
+bool is_nested(py::handle tensor) {
+  static const py::handle name = PyUnicode_InternFromString("is_nested");
+  return checked(PyObject_GetAttr(tensor.ptr(), name.ptr())).is(py::handle(Py_True));
+}
+
+bool requires_grad(py::handle tensor) {
+  static const py::handle name = PyUnicode_InternFromString("requires_grad");
+  return checked(PyObject_GetAttr(tensor.ptr(), name.ptr())).is(py::handle(Py_True));
+}
+
+bool is_grad_enabled() { return checked(PyObject_CallNoArgs(torch().is_grad_enabled.ptr())).is(py::handle(Py_True)); }
+
+int thread_count() { return torch().get_num_threads().cast<int>(); }
 
 }  // namespace fused_norm::binding

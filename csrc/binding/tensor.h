@@ -1,6 +1,8 @@
-// Reads a torch tensor without a torch header.
+// Reads and allocates torch tensors without a torch header.
 #pragma once
 #include <pybind11/pybind11.h>
+
+#include <string_view>
 
 #include "args.h"
 
@@ -9,18 +11,48 @@ namespace fused_norm::binding {
 constexpr int kMaxDims = 64;
 constexpr int kCpu = -1;
 
+// Every dtype that the binding can read. The kernels compute on those that are also a DType.
+enum class Element { kFloat16, kBFloat16, kFloat32, kFloat8, kInt32, kInt64 };
+
 struct Tensor {
-  char* data;
+  std::string_view name;
+  char* data;  // null if the tensor has no memory
   int device;  // a CUDA ordinal, or kCpu
   int ndim;
-  bool is_int64;  // the dropout seed; `dtype` then means nothing
-  DType dtype;
+  Element element;
+  int bits;                                    // of one element
   int64_t shape[kMaxDims], strides[kMaxDims];  // strides count elements
+
+  int64_t bytes(int64_t elements) const { return (elements * bits + 7) / 8; }
+
+  // The number of elements in the dimensions from `first_dim` on, or -1 if they are not contiguous.
+  int64_t contiguous_elements(int first_dim = 0) const {
+    int64_t count = 1;
+    for (int i = ndim - 1; i >= first_dim; --i) {
+      if (shape[i] == 0) return 0;
+      if (shape[i] != 1 && strides[i] != count) return -1;
+      count *= shape[i];
+    }
+    return count;
+  }
 };
 
-[[noreturn]] void refuse(const char* name, const char* why);
+[[noreturn]] void refuse(std::string_view name, const char* why);
 
 // Refuses anything but a strided CPU or CUDA tensor of a known dtype.
-void read_tensor(pybind11::handle object, const char* name, Tensor& tensor);
+void read_tensor(pybind11::handle object, std::string_view name, Tensor& tensor);
+
+bool is_dtype(pybind11::handle object);
+
+// A new contiguous tensor on the device of `like`, which `tensor` was read from, and of its shape.
+pybind11::object empty_like(pybind11::handle like, const Tensor& tensor, pybind11::handle dtype);
+// The same with other sizes. A null `dtype` means fp32.
+pybind11::object new_empty(pybind11::handle like, const int64_t* sizes, int ndim, pybind11::handle dtype);
+
+bool is_nested(pybind11::handle tensor);
+bool requires_grad(pybind11::handle tensor);
+
+bool is_grad_enabled();
+int thread_count();
 
 }  // namespace fused_norm::binding

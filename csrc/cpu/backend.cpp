@@ -78,6 +78,8 @@ int64_t run(const BackwardArgs& args, Workspace workspace, int threads) {
   return 0;
 }
 
+bool can_rebuild_all(const Problem& problem, DType output) { return in_use.load()->can_rebuild_all(problem, output); }
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const Kernels* kernels : supported()) names.push_back(kernels->name);

@@ -11,6 +11,9 @@ namespace fused_norm::cpu {
 int64_t run(const ForwardArgs& args, Workspace workspace, int threads);
 int64_t run(const BackwardArgs& args, Workspace workspace, int threads);
 
+// Whether every column of the parameters meets `can_rebuild`.
+bool can_rebuild_all(const Problem& problem, DType output);
+
 // Those that this machine can run, from the baseline to the best. The best is in use until another is set.
 std::vector<std::string> instruction_sets();
 std::string instruction_set();

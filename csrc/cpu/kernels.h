@@ -25,6 +25,7 @@ struct Kernels {
   void (*backward)(const BackwardArgs& args, Range rows, float* weight_sums, float* bias_sums);
   // Writes the parameter gradients. `columns` begins at a multiple of kColumnStep.
   void (*sum_columns)(const BackwardArgs& args, const Slabs& slabs, Range columns);
+  bool (*can_rebuild_all)(const Problem& problem, DType output);
 };
 
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;  // the last two only on x86-64

@@ -3,7 +3,7 @@
 A forward set on the instance would stay bound to it in DataParallel's replicas. Pickles hold the recipe and name
 `blank` by its path, so neither may change: a recipe may only gain keys that are optional.
 
-    subtract_mean, zero_centered   as in `Config`
+    subtract_mean, zero_centered   as in `Options`
     weight, bias                   the attributes that hold them, or None
     absent                         the parameters that were None
     eps, eps_attribute             the value, and the attribute to read it from if there is one
@@ -21,10 +21,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _calls
-from .._checks import is_number, refuse_script
-from .._config import FLOAT32_EPS
-from .._context import any_autocast, is_direct, needs_torch_ops
+from .._core.arguments import is_number
+from .._core.call import FLOAT32_EPS, Options, Tensors
+from .._core.torch_private import any_autocast
+from .._module_hooks import refuse_script
+from .._routing import route
 from ._specimen import FORWARD_ATTRIBUTES, Doubt, is_own_forward
 
 Recipe = dict[str, Any]
@@ -51,7 +52,7 @@ def serves(recipe: Recipe, dtype: torch.dtype) -> bool:
 
 
 def compute(
-    norm: Callable[..., Tensor],
+    forward: Callable[..., Tensors],
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -60,12 +61,12 @@ def compute(
     recipe: Recipe,
     form: Form,
 ) -> Tensor:
-    """`norm` is `_calls.norm`, or its equal on the reference."""
+    """`forward` is the route's or the reference's."""
     out_dtype, rounding = _DTYPES[form[0]], form[1]
-    options = (shape, recipe["subtract_mean"], eps, recipe["zero_centered"], rounding == "before_weight", None)
+    options = Options(shape, recipe["subtract_mean"], eps, recipe["zero_centered"], rounding == "before_weight")
     if rounding != "to_output_before_weight":
-        return norm(input, weight, bias, options, out_dtype, False)
-    output = norm(input, None, None, options, out_dtype, False)
+        return forward({"input": input, "weight": weight, "bias": bias}, {"output": out_dtype}, options)["output"]
+    output = forward({"input": input}, {"output": out_dtype}, options)["output"]
     if weight is not None:
         output = output * (weight + 1 if recipe["zero_centered"] else weight)
     return output if bias is None else output + bias
@@ -91,7 +92,7 @@ def _follow(recipe: Recipe | None, module: nn.Module, input: Any) -> Tensor | No
     bias = None if recipe["bias"] is None else getattr(module, recipe["bias"])
     if weight is None and recipe["weight"] is not None:
         return None
-    if not is_direct(input, None, weight, bias) and needs_torch_ops():
+    if route.uses_torch_ops({"input": input, "weight": weight, "bias": bias}):
         return None  # its own are as good as the reference's, and ONNX has a single op for torch's
     parameter = bias if weight is None else weight
     if parameter is None:
@@ -108,7 +109,7 @@ def _follow(recipe: Recipe | None, module: nn.Module, input: Any) -> Tensor | No
         return None
     if len(shape) == 0 or shape[-1] == 0 or tuple(input.shape[-len(shape) :]) != shape:
         return None
-    output = compute(_calls.norm, input, weight, bias, shape, eps, recipe, form)
+    output = compute(route.forward, input, weight, bias, shape, eps, recipe, form)
     if recipe["keeps_layout"] and not input.is_contiguous():  # the model may permute it back and take a view
         alike = torch.empty_like(input, dtype=output.dtype)
         return output if alike.is_contiguous() else alike.copy_(output)

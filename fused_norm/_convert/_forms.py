@@ -5,13 +5,11 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _reference
-from .._config import Options, configure
+from .._core import reference
 from . import _converted, _samples
 from ._converted import DTYPE_NAMES, Form, Recipe
 from ._formula import trial_shapes
@@ -38,10 +36,6 @@ def _autocast(device_type: str, dtype: torch.dtype) -> Iterator[None]:
             torch.set_autocast_enabled(kind, False)
 
 
-def _on_the_reference(input: Tensor, weight: Tensor, bias: Tensor, options: Options, *rest: Any) -> Tensor:
-    return _reference.forward(input, None, weight, bias, None, configure(input, *options, *rest))[0]
-
-
 class _Trial:
     def __init__(self, specimen: Specimen, formula: Recipe, dtypes: tuple[torch.dtype, torch.dtype]) -> None:
         self._specimen, self._formula, self._shape = specimen, formula, trial_shapes(formula["shape"])[0]
@@ -54,7 +48,7 @@ class _Trial:
     def _compute(self, form: Form) -> Tensor:
         weight, bias = (self._tensors.get(self._formula[role]) for role in ("weight", "bias"))
         operands = (self._input, weight, bias, self._shape, self._formula["eps"])
-        return _converted.compute(_on_the_reference, *operands, self._formula, form)
+        return _converted.compute(reference.forward, *operands, self._formula, form)
 
     def _reproduces(self, output: Tensor, form: Form) -> bool:
         ours = self._result_of(form)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._accuracy import Truth, truths
-from .._checks import is_number
+from .._core.arguments import is_number
 from . import _samples
 from ._converted import DEFAULT_EPS, Recipe
 from ._specimen import Doubt, NotANorm, Specimen

@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .. import __version__, _devices
+from .. import __version__
+from .._core import devices
 from . import _bench, _check, _info
 
 
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_parser(commands).set_defaults(run=command.run)
     arguments = parser.parse_args(argv)
     try:
-        _devices.backend_setting()
+        devices.backend_setting()
         return arguments.run(arguments)
     except BrokenPipeError:  # the reader has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .. import __version__, _devices
+from .. import __version__
+from .._core import devices
 from . import _machine
 
 
@@ -15,7 +16,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    module = _devices.extension
+    module = devices.extension
     lines = {
         "fused_norm": __version__,
         "torch": f"{torch.__version__}, Python {platform.python_version()}",

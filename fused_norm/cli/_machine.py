@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from .. import _devices
+from .._core import devices
 
 
 def all_devices() -> list[torch.device]:
@@ -17,10 +17,9 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_device(name: str | None) -> torch.device:
-    devices = all_devices()
     if name is None:
-        return devices[0]
-    by_name = {str(device): device for device in devices}
+        return all_devices()[0]
+    by_name = {str(device): device for device in all_devices()}
     if (device := by_name.get("cuda:0" if name == "cuda" else name)) is None:
         raise ValueError(f"there is no device {name}; this machine has {', '.join(by_name)}")
     return device
@@ -35,11 +34,11 @@ def describe_device(device: torch.device) -> str:
 
 def describe_backend(device: torch.device) -> str:
     """What runs on `device`, and why if it is the reference."""
-    if _devices.backend_setting() == "reference":
+    if devices.backend_setting() == "reference":
         return "reference, because FUSED_NORM_BACKEND=reference"
-    if not _devices.has_kernels(device):
+    if not devices.has_kernels(device):
         return "reference, because the kernels are for CPUs and NVIDIA GPUs"
-    if cause := _devices.obstacle(device):
-        return f"{'nothing' if _devices.backend_setting() == 'native' else 'reference'}, because {cause}"
-    assert _devices.extension is not None
-    return "CUDA kernels" if device.type == "cuda" else f"CPU kernels ({_devices.extension.cpu_instruction_set()})"
+    if cause := devices.unavailable_reason(device):
+        return f"{'nothing' if devices.backend_setting() == 'native' else 'reference'}, because {cause}"
+    assert devices.extension is not None
+    return "CUDA kernels" if device.type == "cuda" else f"CPU kernels ({devices.extension.cpu_instruction_set()})"

@@ -2,9 +2,9 @@
 
 import torch
 
-from .. import _checks
-from .._config import Shape, as_shape
-from .._parameters import TrackedParameters
+from .._core import arguments
+from .._core.call import Shape
+from .._module_hooks import TrackedParameters
 
 
 class AffineNorm(TrackedParameters):
@@ -13,10 +13,9 @@ class AffineNorm(TrackedParameters):
     def __init__(self, normalized_shape: Shape, eps: float | None, *parameters: str) -> None:
         """`parameters` are the names of those to allocate. Subclasses give them their values."""
         super().__init__()
-        self.normalized_shape = torch.Size(as_shape(normalized_shape))
-        _checks.check_shape(self.normalized_shape)
+        self.normalized_shape = torch.Size(arguments.as_shape(normalized_shape))
         if eps is not None:
-            _checks.check_eps(eps)
+            arguments.as_eps(eps)
         for name in parameters:
             self.register_parameter(name, torch.nn.Parameter(torch.empty(self.normalized_shape)))
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import _checks
+from .._core import arguments
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -11,7 +11,7 @@ HALVES = (torch.float16, torch.bfloat16)
 def dtype_of(name: str, tensor: Tensor) -> torch.dtype:
     """Asks before the core has checked the tensor, so it raises the core's error for something else."""
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-        _checks.check_tensor(name, tensor)
+        arguments.check_tensor(name, tensor)
     return tensor.dtype
 
 

@@ -1,58 +1,47 @@
 """Forward and backward without autograd, for the modules whose callers carry the statistics themselves."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from .. import _backend, _checks, _context, _ops, _reference
-from .._config import Config
-from .._reference import Gradients, Wanted
+from .._core import arguments, checks
+from .._core.call import Options, Results, Tensors, statistics_dtype
+from .._routing import route
+from .._routing.context import without_gradients
+from ._dtypes import dtype_of
 
 
-def forward(
-    input: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, config: Config
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Returns output, residual_out and the statistics: a flat rstd, then for LayerNorm a flat mean."""
-    if _context.is_direct(input, residual, weight, bias):
-        output, residual_out, statistics = _backend.forward(input, residual, weight, bias, None, config)
-    else:
-        _checks.check_call(input, residual, weight, bias, config)
-        with torch.no_grad():
-            output, residual_out, statistics = _ops.forward(input, residual, weight, bias, None, config)
-    assert statistics is not None
-    return output, residual_out, statistics
+@without_gradients
+def forward(operands: Tensors, wanted: Results, options: Options) -> Tensors:
+    """The results include "statistics": a flat rstd, then for LayerNorm a flat mean."""
+    dtype_of("input", operands["input"])
+    return route.forward(operands, {**wanted, "statistics": torch.float32}, options)
 
 
-def _join(mean: Tensor | None, rstd: Tensor, saved: Tensor, from_output: bool, config: Config) -> Tensor:
-    named = {"the saved rstd": rstd}
-    if config.subtract_mean:
-        named["the saved mean"] = rstd if from_output else mean  # type: ignore[assignment]
-    rows = saved.shape[: -len(config.shape)].numel()
-    for name, statistic in named.items():
-        _checks.check_written_dtype(name, statistic, _reference.statistics_dtype(saved), "forward's")
-        _checks.check_like(name, statistic, (rows,), "the rows", saved)
-    return torch.stack(list(named.values())) if config.subtract_mean else rstd.unsqueeze(0)
-
-
-@_context.without_gradients
+@without_gradients
 def backward(
-    grad_output: Tensor,
+    tensors: Tensors,
     saved: Tensor,
     mean: Tensor | None,
     rstd: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    config: Config,
-    wanted: Wanted,
+    wanted: Results,
+    options: Options,
     from_output: bool = False,
-    grad_residual_out: Tensor | None = None,
-) -> Gradients:
-    """`saved` is the row that forward normalized or, with `from_output`, forward's output: then no mean is needed."""
-    _checks.check_call(saved, None, weight, bias, config)
-    statistics = _join(mean, rstd, saved, from_output, config)
-    operands = (grad_output, grad_residual_out, saved, bool(from_output), weight, bias, statistics, None)
-    if _context.is_direct(grad_output, grad_residual_out, saved, weight):
-        return _backend.backward(*operands, config, wanted)
-    return _ops.backward(*operands, config=config, wanted=wanted)
+) -> Tensors:
+    """`saved` is what forward normalized or, with `from_output`, forward's output: then no mean is needed."""
+    options = checks.check_forward({**tensors, "input": saved}, {}, options)
+    named = {"the saved rstd": rstd}
+    if options.subtract_mean:
+        named["the saved mean"] = rstd if from_output else mean  # type: ignore[assignment]
+    rows = math.prod(saved.shape[: -len(options.shape)])
+    for name, statistic in named.items():
+        arguments.check_tensor(name, statistic, statistics_dtype(saved), "forward's")
+        arguments.check_like(name, statistic, (rows,), "the rows", saved)
+    arguments.check_tensor("grad_output", tensors["grad_output"])
+    statistics = torch.stack(list(named.values())) if options.subtract_mean else rstd.unsqueeze(0)
+    tensors = {**tensors, "output" if from_output else "source": saved, "statistics": statistics}
+    return route.backward(tensors, dict(wanted), options)
 
 
 def finish(partial: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

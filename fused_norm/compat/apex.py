@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _autograd, functional
-from .._config import Shape, configure, default_out_dtype
+from .. import functional
+from .._core.call import Options, Shape, output_dtype
+from .._routing import route
 from ._affine import AffineNorm, reset
 from ._dtypes import HALVES, dtype_of, next_layer_dtype
 
@@ -77,7 +78,7 @@ def supports_custom_op() -> bool:
 def _unless_autocast(input: Tensor, dtype: torch.dtype) -> torch.dtype:
     dtype_of("input", input)
     kind = input.device.type
-    return default_out_dtype(input) if kind != "meta" and torch.is_autocast_enabled(kind) else dtype
+    return output_dtype(input) if kind != "meta" and torch.is_autocast_enabled(kind) else dtype
 
 
 def fused_layer_norm_affine(
@@ -157,8 +158,8 @@ def _record(
     mixed: bool = False,
 ) -> Tensor:
     dtype = dtype_of("weight", weight) if mixed else dtype_of("input", input)
-    config = configure(input, shape, subtract_mean, eps, out_dtype=dtype, memory_efficient=memory_efficient)
-    return _autograd.record(ctx, input, weight, bias, config)
+    operands = {"input": input, "weight": weight, "bias": bias}
+    return route.record(ctx, operands, output_dtype(input, dtype), Options(shape, subtract_mean, eps), memory_efficient)
 
 
 class FusedLayerNormAffineFunction(torch.autograd.Function):
@@ -174,9 +175,7 @@ class FusedLayerNormAffineFunction(torch.autograd.Function):
     ) -> Tensor:
         return _record(ctx, True, input, weight, bias, normalized_shape, eps, memory_efficient)
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> Any:  # type: ignore[override]
-        return _autograd.gradients_without_residual(ctx, grad_output, 3)
+    backward = staticmethod(route.gradients)
 
 
 class FusedLayerNormAffineMixedDtypesFunction(FusedLayerNormAffineFunction):
@@ -198,9 +197,7 @@ class FusedLayerNormFunction(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False) -> Tensor:
         return _record(ctx, True, input, None, None, normalized_shape, eps, memory_efficient)
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> Any:  # type: ignore[override]
-        return _autograd.gradients_without_residual(ctx, grad_output, 1)
+    backward = staticmethod(route.gradients)
 
 
 class FusedRMSNormAffineFunction(torch.autograd.Function):
@@ -210,9 +207,7 @@ class FusedRMSNormAffineFunction(torch.autograd.Function):
     ) -> Tensor:
         return _record(ctx, False, input, weight, None, normalized_shape, eps, memory_efficient)
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> Any:  # type: ignore[override]
-        return _autograd.gradients_without_residual(ctx, grad_output, 2)
+    backward = staticmethod(route.gradients)
 
 
 class FusedRMSNormAffineMixedDtypesFunction(FusedRMSNormAffineFunction):
@@ -228,9 +223,7 @@ class FusedRMSNormFunction(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False) -> Tensor:
         return _record(ctx, False, input, None, None, normalized_shape, eps, memory_efficient)
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> Any:  # type: ignore[override]
-        return _autograd.gradients_without_residual(ctx, grad_output, 1)
+    backward = staticmethod(route.gradients)
 
 
 class FastLayerNormFN(torch.autograd.Function):
@@ -241,9 +234,7 @@ class FastLayerNormFN(torch.autograd.Function):
         dtype_of("gamma", gamma)
         return _record(ctx, True, x, gamma, beta, gamma.shape, epsilon, memory_efficient, mixed=True)
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> Any:  # type: ignore[override]
-        return _autograd.gradients_without_residual(ctx, grad_output, 3)
+    backward = staticmethod(route.gradients)
 
 
 class _FusedNorm(AffineNorm):

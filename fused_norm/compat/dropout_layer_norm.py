@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _checks, _context
-from .._config import configure
-from .._reference import statistics_dtype
+from .._core import arguments
+from .._core.call import Options, statistics_dtype
+from .._routing.context import without_gradients
 from . import _raw
 from ._dtypes import dtype_of
 
@@ -49,14 +49,14 @@ def _scale_rows(rows: Tensor, rowscale: Tensor | None, constant: float | None) -
         return rows * constant
     if rowscale is None:
         return rows
-    _checks.check_like("rowscale", rowscale, (rows.shape[:-1].numel(),), "the rows", rows)
+    arguments.check_like("rowscale", rowscale, (rows.shape[:-1].numel(),), "the rows", rows)
     return rows * rowscale.reshape(*rows.shape[:-1], 1)
 
 
 def _scale_columns(rows: Tensor, colscale: Tensor | None) -> Tensor:
     if colscale is None:
         return rows
-    _checks.check_like("colscale", colscale, rows.shape[-1:], "the width", rows)
+    arguments.check_like("colscale", colscale, rows.shape[-1:], "the width", rows)
     return rows * colscale
 
 
@@ -90,15 +90,14 @@ def _add_and_normalize(
     is_rms_norm: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
     """Returns z, x, mu and rsigma. `prepared` is what the masks, scales and subsets made of x0, if there are any."""
-    sum_dtype: torch.dtype | None
+    wanted = {"output": x0.dtype}
     if residual is not None:
-        sum_dtype = dtype_of("residual", residual)
-    else:
-        sum_dtype = statistics_dtype(x0) if residual_in_fp32 else x0.dtype
-        if prepared is None and sum_dtype == x0.dtype:
-            sum_dtype = None
-    config = configure(x0, x0.shape[-1:], not is_rms_norm, epsilon, out_dtype=x0.dtype, residual_dtype=sum_dtype)
-    z, x, statistics = _raw.forward(x0 if prepared is None else prepared, residual, gamma, beta, config)
+        wanted["residual_out"] = dtype_of("residual", residual)
+    elif (sum_dtype := statistics_dtype(x0) if residual_in_fp32 else x0.dtype) != x0.dtype or prepared is not None:
+        wanted["residual_out"] = sum_dtype
+    operands = {"input": x0 if prepared is None else prepared, "residual": residual, "weight": gamma, "bias": beta}
+    results = _raw.forward(operands, wanted, Options(x0.shape[-1:], not is_rms_norm, epsilon))
+    z, x, statistics = results["output"], results.get("residual_out"), results["statistics"]
     if not is_rms_norm:
         return z, x, statistics[1], statistics[0]
     # RMSNorm has no use for the mean, which takes a second launch. A server must not pay that on every token.
@@ -120,14 +119,18 @@ def _norm_gradients(
 ) -> tuple[Tensor, Tensor | None, list[Tensor], list[Tensor]]:
     """Returns the gradient of the sum in `sum_dtype`, dresidual, [dgamma, dbeta] and their parts."""
     dtype, wide = dtype_of("gamma", gamma), statistics_dtype(gamma)
-    config = configure(x, gamma.shape, not is_rms_norm, 0.0, out_dtype=dz.dtype)
-    wanted = (sum_dtype, x.dtype if has_residual else None, wide, wide)
-    gradients: Any = _raw.backward(dz, x, mu, rsigma, gamma, None, config, wanted, grad_residual_out=dx)
-    (dgamma, dgamma_part), (dbeta, dbeta_part) = _raw.finish(gradients[2], dtype), _raw.finish(gradients[3], dtype)
-    return gradients[0], gradients[1], [dgamma, dbeta], [dgamma_part, dbeta_part]
+    options = Options(gamma.shape, not is_rms_norm, 0.0)
+    wanted = {"grad_input": sum_dtype, "grad_weight": wide, "grad_bias": wide}
+    if has_residual:
+        wanted["grad_residual"] = dtype_of("x", x)
+    tensors = {"grad_output": dz, "grad_residual_out": dx, "weight": gamma}
+    gradients = _raw.backward(tensors, x, mu, rsigma, wanted, options)
+    dgamma, dgamma_part = _raw.finish(gradients["grad_weight"], dtype)
+    dbeta, dbeta_part = _raw.finish(gradients["grad_bias"], dtype)
+    return gradients["grad_input"], gradients.get("grad_residual"), [dgamma, dbeta], [dgamma_part, dbeta_part]
 
 
-@_context.without_gradients
+@without_gradients
 def dropout_add_ln_fwd(
     x0: Tensor,
     residual: Tensor | None,
@@ -150,7 +153,7 @@ def dropout_add_ln_fwd(
     x is None if it would be x0. For RMSNorm under `torch.inference_mode`, mu is None.
     """
     dtype_of("x0", x0)
-    _checks.check_dropout_p(dropout_p)
+    dropout_p = arguments.as_dropout_p(dropout_p)
     has_subsets = _has_subsets(x0_subset_, z_subset_, x0)
     dmask, prepared = _draw_mask(x0, dropout_p, gen_), None
     if has_subsets or dmask is not None or rowscale_ is not None or colscale_ is not None:
@@ -162,7 +165,7 @@ def dropout_add_ln_fwd(
     return [_scatter(z, z_subset_, z_numrows) if has_subsets else z, x, dmask, mu, rsigma]
 
 
-@_context.without_gradients
+@without_gradients
 def dropout_add_ln_bwd(
     dz: Tensor,
     dx_: Tensor | None,
@@ -184,7 +187,7 @@ def dropout_add_ln_bwd(
 ) -> list[Tensor | None]:
     """Returns [dx0, dresidual, dgamma, dbeta, dgamma_part, dbeta_part], then with colscale its gradient and parts."""
     dtype = dtype_of("dz", dz)
-    _checks.check_dropout_p(dropout_p)
+    dropout_p = arguments.as_dropout_p(dropout_p)
     has_subsets = _has_subsets(x0_subset_, z_subset_, dz)
     is_plain = not has_subsets and dropout_p == 0 and rowscale_ is None and colscale_ is None
     if has_subsets:
@@ -199,12 +202,12 @@ def dropout_add_ln_bwd(
     dx0 = _scale_rows(_drop(dx0, dmask_, dropout_p), rowscale_, rowscale_const if has_subsets else None)
     results = [_scale_columns(dx0, colscale_).to(dtype), dresidual, *totals, *parts]
     if colscale_ is not None:
-        _checks.check_like("x0", x0_, dx0.shape, "its gradient", dx0)
+        arguments.check_like("x0", x0_, dx0.shape, "its gradient", dx0)
         results += _raw.finish((dx0 * x0_).reshape(-1, dx0.shape[-1]).sum(0), colscale_.dtype)  # type: ignore[operator]
     return results
 
 
-@_context.without_gradients
+@without_gradients
 def dropout_add_ln_parallel_residual_fwd(
     x0: Tensor,
     x1_: Tensor | None,
@@ -221,23 +224,23 @@ def dropout_add_ln_parallel_residual_fwd(
 ) -> list[Tensor | None]:
     """Returns [z0, z1, x, dmask0, dmask1, mu, rsigma]: two norms of `x = dropout(x0) + dropout(x1) + residual`."""
     dtype = dtype_of("x0", x0)
-    _checks.check_dropout_p(dropout_p)
+    dropout_p = arguments.as_dropout_p(dropout_p)
     dmask0, dmask1, z1 = _draw_mask(x0, dropout_p, gen_), None, None
     prepared = None if dmask0 is None and x1_ is None else _drop(x0, dmask0, dropout_p)
     if x1_ is not None:
-        _checks.check_like("x1", x1_, x0.shape, "x0", x0)
+        arguments.check_like("x1", x1_, x0.shape, "x0", x0)
         dmask1 = _draw_mask(x1_, dropout_p, gen_)
         prepared = _drop(x1_, dmask1, dropout_p) + prepared  # type: ignore[operator]
     z0, x, mu, rsigma = _add_and_normalize(
         x0, prepared, residual, gamma0, beta0_, epsilon, residual_in_fp32, is_rms_norm
     )
     if gamma1_ is not None:
-        config = configure(x0, x0.shape[-1:], not is_rms_norm, epsilon, out_dtype=dtype)
-        z1 = _raw.forward(x0 if x is None else x, None, gamma1_, beta1_, config)[0]
+        operands = {"input": x0 if x is None else x, "weight": gamma1_, "bias": beta1_}
+        z1 = _raw.forward(operands, {"output": dtype}, Options(x0.shape[-1:], not is_rms_norm, epsilon))["output"]
     return [z0, z1, x, dmask0, dmask1, mu, rsigma]
 
 
-@_context.without_gradients
+@without_gradients
 def dropout_add_ln_parallel_residual_bwd(
     dz0: Tensor,
     dz1_: Tensor | None,
@@ -256,7 +259,7 @@ def dropout_add_ln_parallel_residual_bwd(
 ) -> list[Tensor | None]:
     """Returns [dx0, dx1, dresidual, dgamma0, dbeta0, dgamma1, dbeta1], then the parts of the last four."""
     dtype, wide = dtype_of("dz0", dz0), statistics_dtype(dz0)
-    _checks.check_dropout_p(dropout_p)
+    dropout_p = arguments.as_dropout_p(dropout_p)
     if (dz1_ is None) != (gamma1_ is None):
         raise ValueError("dz1 and gamma1 must be given together, got only one")
     totals1: Any = [None, None]

@@ -1,11 +1,8 @@
 """apex's compiled module `fast_layer_norm`."""
 
-from typing import Any
-
 from torch import Tensor
 
-from .._config import configure
-from .._reference import statistics_dtype
+from .._core.call import Options, statistics_dtype
 from . import _raw
 from ._dtypes import dtype_of
 
@@ -14,9 +11,9 @@ __all__ = ["ln_bwd", "ln_fwd"]
 
 def ln_fwd(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> list[Tensor]:
     """Returns [z, mu, rsigma], with z in gamma's dtype."""
-    out_dtype = dtype_of("gamma", gamma)
-    z, _, statistics = _raw.forward(x, None, gamma, beta, configure(x, gamma.shape, True, epsilon, out_dtype=out_dtype))
-    return [z, statistics[1], statistics[0]]
+    wanted = {"output": dtype_of("gamma", gamma)}
+    results = _raw.forward({"input": x, "weight": gamma, "bias": beta}, wanted, Options(gamma.shape, True, epsilon))
+    return [results["output"], results["statistics"][1], results["statistics"][0]]
 
 
 def ln_bwd(
@@ -30,8 +27,10 @@ def ln_bwd(
 ) -> list[Tensor]:
     """Returns [dx, dgamma, dbeta, dgamma_part, dbeta_part]."""
     dtype, wide = dtype_of("gamma", gamma), statistics_dtype(gamma)
-    config = configure(x_or_z, gamma.shape, True, 0.0, out_dtype=dtype)
-    wanted = (x_or_z.dtype, None, wide, wide)
-    gradients: Any = _raw.backward(dz, x_or_z, mu, rsigma, gamma, beta, config, wanted, memory_efficient)
-    (dgamma, dgamma_part), (dbeta, dbeta_part) = _raw.finish(gradients[2], dtype), _raw.finish(gradients[3], dtype)
-    return [gradients[0], dgamma, dbeta, dgamma_part, dbeta_part]
+    options = Options(gamma.shape, True, 0.0)
+    tensors = {"grad_output": dz, "weight": gamma, "bias": beta}
+    wanted = {"grad_input": dtype_of("input", x_or_z), "grad_weight": wide, "grad_bias": wide}
+    gradients = _raw.backward(tensors, x_or_z, mu, rsigma, wanted, options, memory_efficient)
+    dgamma, dgamma_part = _raw.finish(gradients["grad_weight"], dtype)
+    dbeta, dbeta_part = _raw.finish(gradients["grad_bias"], dtype)
+    return [gradients["grad_input"], dgamma, dbeta, dgamma_part, dbeta_part]

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._config import Shape, configure
+from .._core.call import Options, Shape
 from . import _raw
 from ._dtypes import dtype_of
 
@@ -26,8 +26,9 @@ def _forward(
     subtract_mean: bool, input: Tensor, shape: Shape, gamma: Any, beta: Any, eps: float, mixed: bool = False
 ) -> list[Tensor]:
     out_dtype = dtype_of("gamma", gamma) if mixed else dtype_of("input", input)
-    config = configure(input, shape, subtract_mean, eps, out_dtype=out_dtype)
-    output, _, statistics = _raw.forward(input, None, gamma, beta, config)
+    options = Options(shape, subtract_mean, eps)
+    results = _raw.forward({"input": input, "weight": gamma, "bias": beta}, {"output": out_dtype}, options)
+    output, statistics = results["output"], results["statistics"]
     # apex returns these from a torch.library.custom_op, which rejects results that share memory.
     return [output, statistics[1].clone(), statistics[0]] if subtract_mean else [output, statistics[0]]
 
@@ -44,15 +45,15 @@ def _backward(
     eps: float,
     from_output: bool,
 ) -> list[Tensor]:
-    config = configure(saved, shape, subtract_mean, eps, out_dtype=dtype_of("dout", dout))
-    wanted = (
-        saved.dtype,
-        None,
-        None if gamma is None else dtype_of("gamma", gamma),
-        None if beta is None else dtype_of("beta", beta),
-    )
-    gradients = _raw.backward(dout, saved, mean, invvar, gamma, beta, config, wanted, from_output)
-    return [gradient for gradient in gradients if gradient is not None]
+    dtype_of("dout", dout)
+    wanted = {"grad_input": dtype_of("input", saved)}
+    if gamma is not None:
+        wanted["grad_weight"] = dtype_of("gamma", gamma)
+    if beta is not None:
+        wanted["grad_bias"] = dtype_of("beta", beta)
+    tensors = {"grad_output": dout, "weight": gamma, "bias": beta}
+    gradients = _raw.backward(tensors, saved, mean, invvar, wanted, Options(shape, subtract_mean, eps), from_output)
+    return [gradients[name] for name in wanted]
 
 
 def forward(input: Tensor, shape: Shape, eps: float) -> list[Tensor]:

@@ -1,23 +1,13 @@
 """The norms of `intel_extension_for_pytorch.llm.functional`. The residual comes first, and only y is returned."""
 
-import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
-from .. import _backend, _context
-from .._config import configure, resolve_residual_dtype
-from .._dispatch import normalize
+from .._core.call import Options, sum_dtype
+from .._core.memory import OverlapError
+from .._routing import route
 from ._dtypes import dtype_of
 
 __all__ = ["add_layer_norm", "add_rms_norm"]
-
-
-def _can_add_in_kernel(residual: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    return (
-        _context.is_direct(x, residual, weight, bias)
-        and not _context.needs_gradient(x, residual, weight, bias)
-        and residual.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
-    )
 
 
 def _add_norm(
@@ -29,19 +19,19 @@ def _add_norm(
     eps: float,
     add_back: bool,
 ) -> Tensor:
-    out_dtype = dtype_of("x", x)
-    target = residual if add_back else None
-    sum_dtype = resolve_residual_dtype(x, residual, None) if target is None else dtype_of("residual", target)
-    config = configure(x, x.shape[-1:], subtract_mean, eps, out_dtype=out_dtype, residual_dtype=sum_dtype)
-    if target is not None and _can_add_in_kernel(target, x, weight, bias):
-        y = torch.empty_like(x, memory_format=torch.contiguous_format)
-        _backend.forward_into(y, x, target, weight, bias, config)
-        increment_version(target)
-        return y
-    y, total = normalize(x, residual, weight, bias, config)
-    if target is not None and total is not None:
-        target.copy_(total)
-    return y
+    wanted = {"output": dtype_of("x", x)}
+    operands = {"input": x, "residual": residual, "weight": weight, "bias": bias}
+    options = Options(x.shape[-1:], subtract_mean, eps)
+    if residual is not None:
+        wanted["residual_out"] = sum_dtype(x, residual)
+    if residual is None or not add_back:
+        return route.forward(operands, wanted, options)["output"]
+    try:
+        return route.forward_into(operands, wanted, options, {"residual_out": residual})["output"]
+    except OverlapError:  # ipex lets x share memory with the residual
+        return route.forward_into({**operands, "input": x.clone()}, wanted, options, {"residual_out": residual})[
+            "output"
+        ]
 
 
 def add_layer_norm(

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from .._config import Shape, configure
-from .._dispatch import normalize
+from .._core.call import Shape
 from . import apex
 from ._affine import AffineNorm, reset
 from ._dtypes import dtype_of, next_layer_dtype
@@ -24,8 +23,8 @@ class _MegatronNorm(AffineNorm):
         self, input: Tensor, weight: Tensor, bias: Tensor | None, subtract_mean: bool, **options: Any
     ) -> Tensor:
         dtype = next_layer_dtype(input, weight)
-        config = configure(input, self.normalized_shape, subtract_mean, self.eps, out_dtype=dtype, **options)
-        return normalize(input, None, weight, bias, config)[0]
+        norm = functional.layer_norm if subtract_mean else functional.rms_norm
+        return norm(input, self.normalized_shape, weight, bias=bias, eps=self.eps, out_dtype=dtype, **options)
 
     def extra_repr(self) -> str:
         return f"{tuple(self.normalized_shape)}, eps={self.eps}, sequence_parallel={self.sequence_parallel}"

@@ -3,20 +3,25 @@
 import pytest
 import torch
 
-from fused_norm import _config, _devices
+from fused_norm._core import devices
+from fused_norm._core.call import FLOAT8, OPERANDS, RESULTS, SAVED, Options, allocate
 
 
-def operands_of(direction, device):
-    def rows():
-        return torch.full((4, 16), 7.0, device=device)
+def tensors_of(direction, device):
+    """What the call reads and what it writes, under every name that the operand table has."""
 
-    def vector(size=16):
-        return torch.full((size,), 7.0, device=device)
+    def new(kind):
+        shape = {"rows": (4, 16), "parameter": (16,), "statistics": (8,)}.get(kind)
+        return shape and torch.full(shape, 7.0, device=device)
 
-    common = [rows(), vector(), vector(), vector(8), None]
     if direction == "forward":
-        return [*common, rows(), None, rows(), rows(), None]
-    return [*common, rows(), rows(), None, rows(), rows(), vector(), vector()]
+        results = {"output": "rows", "residual_out": "rows", "statistics": "statistics", "row_scales": None}
+        kinds = {name: operand.kind for name, operand in OPERANDS.items()}, results
+    else:
+        tensors = {"grad_output": "rows", "grad_residual_out": "rows", "source": "rows", "output": None}
+        tensors |= {"statistics": "statistics"} | {name: OPERANDS[name].kind for name in SAVED}
+        kinds = tensors, {operand.gradient: operand.kind for operand in OPERANDS.values() if operand.gradient}
+    return [{name: new(kind) for name, kind in some.items()} for some in kinds]
 
 
 def wrong_versions(tensor):
@@ -30,28 +35,38 @@ def wrong_versions(tensor):
         "tensor",
         3,
     )
-    if type(_devices.kernels_for(tensor)) is _devices.Kernels:  # the simulator would be asked to map it
+    if type(devices.kernels_for(tensor)) is devices.Kernels:  # the simulator would be asked to map it
         yield freed
+
+
+def is_untouched(*dicts):
+    return all(tensor is None or tensor.eq(7).all() for tensors in dicts for tensor in tensors.values())
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_each_operand_is_checked(native, direction):
-    good = operands_of(direction, native.device)
-    kernels, config = _devices.kernels_for(good[0]), _config.configure(good[0], 16, True, 1e-5)
+    tensors, results = tensors_of(direction, native.device)
+    first, second_result = next(iter(tensors.values())), list(results)[1]
+    kernels, options = devices.kernels_for(first), Options((16,), True, 1e-5)
 
-    def assert_refused(operands, config=config):
-        with pytest.raises(kernels.refusal):
-            kernels.launch(getattr(kernels, direction), tuple(operands), config)
+    def assert_refused(changes, options=options, match=None):
+        changed = [{name: changes.get(name, tensor) for name, tensor in some.items()} for some in (tensors, results)]
+        with pytest.raises(kernels.refusal, match=match):
+            kernels.launch(direction, *changed, options)
 
-    for position, tensor in enumerate(good):
-        for wrong in [good[0].clone(), "tensor"] if tensor is None else wrong_versions(tensor):
-            assert_refused([*good[:position], wrong, *good[position + 1 :]])
-    for required in (0, 7, 8) if direction == "forward" else (0, 3, 6):
-        assert_refused([*good[:required], None, *good[required + 1 :]])
-    assert_refused([*good[:8], good[0], *good[9:]])  # a result over something that is read
-    assert_refused([*good[:8], good[8][:1].expand(4, 16), *good[9:]])
-    assert_refused(good[:-1])
-    assert_refused(good, config[:3])
+    for name, tensor in (tensors | results).items():
+        assert_refused({name: "tensor"}, match=f"{name} is not a strided tensor")  # so the binding knows this name
+        for wrong in [first.clone()] if tensor is None else wrong_versions(tensor):
+            assert_refused({name: wrong})
+    required = {"forward": ("input", "output", "residual_out"), "backward": ("grad_output", "statistics", "source")}
+    for name in required[direction]:
+        assert_refused({name: None})
+    assert_refused({second_result: first})  # a result over something that is read
+    assert_refused({second_result: results[second_result][:1].expand(4, 16)})
+    for unknown in ((tensors | {"other": first}, results), (tensors, results | {"other": first.clone()})):
+        with pytest.raises(kernels.refusal, match="other is not"):
+            kernels.launch(direction, *unknown, options)
+    assert_refused({}, options[:3])
     for change in (
         {"shape": (8,)},
         {"shape": ()},
@@ -61,16 +76,41 @@ def test_each_operand_is_checked(native, direction):
         {"shape": (2**70,)},
         {"dropout_p": 0.5},
     ):
-        assert_refused(good, config._replace(**change))
-    assert all(tensor is None or tensor.eq(7).all() for tensor in good)
+        assert_refused({}, options._replace(**change))
+    assert is_untouched(tensors, results)
 
-    kernels.launch(getattr(kernels, direction), tuple(good), config)
-    assert native.calls == 1 and not all(tensor is None or tensor.eq(7).all() for tensor in good)
+    kernels.launch(direction, tensors, results, options)
+    assert native.calls == 1 and not is_untouched(results)
 
 
-def test_a_short_workspace_is_asked_for_again(cuda):
-    operands = tuple(operands_of("backward", cuda.device))
-    kernels, config = _devices.kernels_for(operands[0]), _config.configure(operands[0], 16, True, 1e-5)
-    needed = kernels.backward(operands, config, None, 0, 1)
-    assert needed > 0 and kernels.backward(operands, config, operands[0].new_empty(needed - 1), 0, 1) == needed
-    assert operands[8].eq(7).all()
+def test_more_tensors_than_the_binding_holds():
+    x = torch.ones(4, 16)
+    tensors = {f"tensor {index}": x for index in range(100)}
+    with pytest.raises(RuntimeError):
+        devices.extension.forward(tensors, {}, Options((16,), True, 1e-5), 0)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_the_binding_allocates_what_python_would(native, direction):
+    tensors, results = tensors_of(direction, native.device)
+    first, options = next(iter(tensors.values())), Options((16,), True, 1e-5)
+    dtypes = {name: torch.float32 if RESULTS[name] in ("statistics", "per_row") else torch.float16 for name in results}
+    if direction == "forward":
+        dtypes["output"] = FLOAT8
+    expected = allocate(first, dict(dtypes), options)
+    devices.kernels_for(first).launch(direction, tensors, dtypes, options)
+    for name, tensor in expected.items():
+        assert (dtypes[name].shape, dtypes[name].dtype, dtypes[name].stride()) == (
+            tensor.shape,
+            tensor.dtype,
+            tensor.stride(),
+        )
+
+
+def test_the_flag_must_be_pinned(cuda):
+    tensors, results = tensors_of("backward", cuda.device)
+    module = devices.kernels_for(tensors["grad_output"]).module
+    tensors["rebuild_failed"] = torch.zeros(1, dtype=torch.int32)
+    with pytest.raises(module.Refusal, match="rebuild_failed is not one int32 in pinned memory"):
+        module.backward(tensors, results, Options((16,), True, 1e-5), 0)
+    assert is_untouched(results)

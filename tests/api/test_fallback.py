@@ -14,7 +14,7 @@ import torch
 from simulator import runtime, simulate
 
 import fused_norm
-from fused_norm import _devices
+from fused_norm._core import devices
 
 WITHOUT_THE_MODULE = """
 import os, warnings, torch, fused_norm
@@ -46,12 +46,12 @@ def test_without_the_compiled_module(tmp_path):
 
 @pytest.mark.parametrize(("old_driver", "cause"), [(True, "driver is too old"), (False, "no code for this sm_86 GPU")])
 def test_a_gpu_that_cannot_run_the_kernels(monkeypatch, old_driver, cause):
-    kernels_for = _devices.kernels_for
+    kernels_for = devices.kernels_for
     with simulate("sm_86", max_ptx=None if old_driver else 70) as gpu, contextlib.ExitStack() as cleanup:
         runtime.set_driver_too_old(old_driver)
         cleanup.callback(runtime.set_driver_too_old, False)
         for name, value in (("extension", gpu.module), ("_chosen", {}), ("_warned", set())):
-            monkeypatch.setattr(_devices, name, value)
+            monkeypatch.setattr(devices, name, value)
         monkeypatch.setattr(torch.cuda, "device", lambda device: gpu.device_guard(device.index))
         monkeypatch.delenv("FUSED_NORM_BACKEND", raising=False)
         tensor = SimpleNamespace(device=torch.device("cuda", gpu.index), is_cuda=True, get_device=lambda: gpu.index)
@@ -68,9 +68,9 @@ def test_a_gpu_that_cannot_run_the_kernels(monkeypatch, old_driver, cause):
 def test_the_backend_variable(monkeypatch):
     x = torch.ones(2, 8)
     monkeypatch.setenv("FUSED_NORM_BACKEND", "reference")
-    assert _devices.kernels_for(x) is None
+    assert devices.kernels_for(x) is None
     monkeypatch.setenv("FUSED_NORM_BACKEND", "native")
-    assert _devices.kernels_for(x) is not None
+    assert devices.kernels_for(x) is not None
     monkeypatch.setenv("FUSED_NORM_BACKEND", "cuda")
     with pytest.raises(ValueError, match="FUSED_NORM_BACKEND must be 'native', 'reference' or unset, got 'cuda'"):
         fused_norm.rms_norm(x, 8)
@@ -78,4 +78,4 @@ def test_the_backend_variable(monkeypatch):
 
 def test_rocm_takes_the_reference(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.2")
-    assert _devices._choose(torch.device("cuda", 0)) is None
+    assert devices._choose(torch.device("cuda", 0)) is None

@@ -7,7 +7,7 @@ from cases import BF16, F32, assert_same_results, make_case
 from torch.utils.checkpoint import checkpoint
 
 import fused_norm
-from fused_norm import _memory_efficient
+from fused_norm._core import memory_efficient
 
 pytestmark = pytest.mark.filterwarnings("ignore:fused_norm. memory_efficient keeps")
 
@@ -84,9 +84,9 @@ def test_the_rule(weight, bias, zero_centered, drops):
     assert saves_output(lambda: module(torch.randn(2, 8))) == drops
 
 
-def test_when_the_rule_is_checked():
-    module, x = fused_norm.FastRMSNorm(8, memory_efficient=True), torch.randn(2, 8)
-    with mock.patch.object(_memory_efficient, "_is_safe", wraps=_memory_efficient._is_safe) as check:
+def test_when_the_rule_is_checked_on_a_gpu(cuda):
+    module, x = fused_norm.FastRMSNorm(8, memory_efficient=True).to(cuda.device), torch.randn(2, 8).to(cuda.device)
+    with mock.patch.object(memory_efficient, "_is_safe", wraps=memory_efficient._is_safe) as check:
         for _ in range(100):
             module(x)
         assert check.call_count == 1
@@ -95,17 +95,17 @@ def test_when_the_rule_is_checked():
         module.load_state_dict({"weight": torch.ones(8)})
         assert saves_output(lambda: module(x)) and check.call_count == 3
 
-        with mock.patch.object(_memory_efficient, "_is_capturing", return_value=True):
+        with mock.patch.object(memory_efficient, "_is_capturing", return_value=True):
             assert all(saves_output(lambda: module(x)) for _ in range(101))
-            assert not saves_output(lambda: fused_norm.FastRMSNorm(8, memory_efficient=True)(x))
+            assert not saves_output(lambda: fused_norm.FastRMSNorm(8, memory_efficient=True).to(cuda.device)(x))
         assert check.call_count == 3
 
 
 @pytest.mark.parametrize("scale", [0, 1e-30, 1e-6])
-def test_backward_stays_finite_if_a_scale_vanishes_between_checks(backend, scale):
-    module = fused_norm.FastLayerNorm(64, memory_efficient=True, device=backend.device)
+def test_backward_stays_finite_if_a_scale_vanishes_between_checks(cuda, scale):
+    module = fused_norm.FastLayerNorm(64, memory_efficient=True, device=cuda.device)
     module.bias.data.fill_(0.3)
-    x = torch.randn(4, 64).to(backend.device, torch.half).requires_grad_()
+    x = torch.randn(4, 64).to(cuda.device, torch.half).requires_grad_()
     module(x)
     module.weight.data[5] = scale
     assert saves_output(lambda: module(x))
@@ -123,9 +123,9 @@ def test_the_verdict_may_flip_before_a_recompute(backend, verdicts, reentrant, o
     dy = torch.randn_like(x, dtype=out_dtype)
     (expected,) = torch.autograd.grad(module(x), x, dy)
     module.memory_efficient = True
-    with mock.patch.object(_memory_efficient, "_is_safe", return_value=verdicts[0]) as check:
+    with mock.patch.object(memory_efficient, "_is_safe", return_value=verdicts[0]) as check:
         output = checkpoint(module, x, use_reentrant=reentrant)
         check.return_value = verdicts[1]
-        _memory_efficient.forget(module.weight)
+        memory_efficient.forget(module.weight)
         output.backward(dy)
     torch.testing.assert_close(x.grad, expected, rtol=0, atol=1e-5 if out_dtype == F32 else 0.01)

@@ -13,7 +13,7 @@ RMS = "normalized_shape, weight=None, eps=None, *, bias=None"
 FP8 = "residual=None, scale=None, residual_dtype=None, zero_centered=False, persistent=None"
 MODULE = (
     "zero_centered=False, round_before_weight=False, persistent=None, residual_dtype=None, out_dtype=None, "
-    "dropout_p=0.0, sequence_parallel=False, device=None, dtype=None"
+    "dropout_p=0.0, sequence_parallel=False, device=None, dtype=None, normalized_shape=None"
 )
 SIGNATURES = {
     "layer_norm": f"input, {LAYER}, out=None, {OPTIONS}",
@@ -24,8 +24,10 @@ SIGNATURES = {
     "add_rms_norm_": f"input, residual, {RMS}, residual_dtype=None, {OPTIONS}",
     "layer_norm_fp8": f"input, {LAYER}, {FP8}",
     "rms_norm_fp8": f"input, {RMS}, {FP8}",
-    "FastLayerNorm": f"hidden_size, eps=1e-05, memory_efficient=False, *, elementwise_affine=True, bias=True, {MODULE}",
-    "FastRMSNorm": f"hidden_size, eps=1e-06, *, memory_efficient=False, elementwise_affine=True, {MODULE}",
+    "FastLayerNorm": (
+        f"hidden_size=None, eps=1e-05, memory_efficient=False, *, elementwise_affine=True, bias=True, {MODULE}"
+    ),
+    "FastRMSNorm": f"hidden_size=None, eps=1e-06, *, memory_efficient=False, elementwise_affine=True, {MODULE}",
     "FastLayerNorm.forward": "self, input, residual=<omitted>",
     "FastRMSNorm.forward": "self, input, residual=<omitted>",
     "FastLayerNormFN.apply": "x, gamma, beta, epsilon, memory_efficient=False",

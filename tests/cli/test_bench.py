@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from backends import HAS_GPU
 from cases import tuned
 
-from fused_norm import _devices, compat, functional
+from fused_norm import compat, functional
+from fused_norm._core import devices
 from fused_norm.cli import main
 from fused_norm.cli._bench import (
     cases,
@@ -505,7 +506,7 @@ def test_only_a_gain_beyond_the_noise_wins():
 def simulated(cuda, monkeypatch):
     if HAS_GPU:
         pytest.skip("the real sweep has its own test")
-    monkeypatch.setattr(_devices, "extension", cuda.module)
+    monkeypatch.setattr(devices, "extension", cuda.module)
     monkeypatch.setattr("fused_norm.cli._machine.describe_backend", lambda device: "CUDA kernels, simulated")
     return cuda
 

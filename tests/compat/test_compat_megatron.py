@@ -17,7 +17,8 @@ from compat_cases import (
     saved_tensors,
 )
 
-from fused_norm import _backend
+from fused_norm._core import eager
+from fused_norm._core.call import Options
 from fused_norm.compat import megatron
 
 MIXED = [megatron.MixedFusedLayerNorm, megatron.MixedFusedRMSNorm]
@@ -55,9 +56,9 @@ def test_attributes_and_keys():
 def test_mixed_classes_train_on_the_chosen_schedule(backend, capsys, cls, no_persist, dtypes):
     module = randomized(cls((WIDTH,), EPS, no_persist, False, False, False), backend, dtypes[1])
     x = rows(backend, dtypes[0], (2, 3, WIDTH), grad=True)
-    with mock.patch.object(_backend, "forward", wraps=_backend.forward) as forward:
+    with mock.patch.object(eager, "run", wraps=eager.run) as forward:
         y = module(x)
-    assert forward.call_args.args[5].persistent == (not no_persist)
+    assert Options(*forward.call_args.args[4]).persistent == (not no_persist)
     assert y.dtype == BF16 and y._base is None and not capsys.readouterr().out
     assert_trains(y, x, *affine(module), EPS, cls is MIXED[0])
 

@@ -34,7 +34,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 import fused_norm
-from fused_norm import _memory_efficient
+from fused_norm._core import memory_efficient
 
 if torch.__version__ < "2.5":
     from torch.distributed._tensor.debug import CommDebugMode
@@ -108,7 +108,7 @@ def memory_efficient_under_sequence_parallel(mesh, backend):
         norm.requires_grad_(not frozen)
         x, saved = torch.randn(2, 3, WIDTH, requires_grad=True), []
         with (
-            mock.patch.object(_memory_efficient, "_is_safe", wraps=_memory_efficient._is_safe) as check,
+            mock.patch.object(memory_efficient, "_is_safe", wraps=memory_efficient._is_safe) as check,
             torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None),
         ):
             outputs = [norm(x) for _ in range(3)]

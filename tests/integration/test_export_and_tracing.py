@@ -5,6 +5,7 @@ import pytest
 import torch
 from stack_cases import FUNCTIONS, WIDTH, assert_near, assert_same_bits, operands, randomized, with_gradients
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fused_norm
 
@@ -97,13 +98,29 @@ def test_symbolic_trace_keeps_a_module_s_options(cuda):
     assert_same_bits(torch.fx.symbolic_trace(randomized(model).to(cuda.device))(x), model(x))
 
 
-@torch.fx.wrap
-def wrapped_norm(x):
-    return fused_norm.rms_norm(x, WIDTH)
+def every_function(x, r, w, b):
+    outputs = [call(x, r, w, b)[0] for name, call in FUNCTIONS.items() if name.islower()]
+    in_place = fused_norm.add_layer_norm_(x.clone(), r.clone(), WIDTH), fused_norm.add_rms_norm_(x * 2, r * 2, WIDTH)
+    return outputs, in_place, fused_norm.layer_norm_fp8(x, WIDTH)[1], fused_norm.rms_norm_fp8(x, WIDTH)[1]
 
 
-def test_symbolic_trace_of_a_function_needs_wrap():
-    with pytest.raises(TypeError, match=r"torch\.fx\.wrap"):
-        torch.fx.symbolic_trace(lambda x: fused_norm.rms_norm(x, WIDTH))
-    x = torch.randn(3, WIDTH)
-    assert_same_bits(torch.fx.symbolic_trace(lambda x: wrapped_norm(x))(x), wrapped_norm(x))
+def test_symbolic_trace_records_each_function_as_one_call():
+    traced, given = torch.fx.symbolic_trace(every_function), operands("cpu", requires_grad=False)
+    recorded = [node.target for node in traced.graph.nodes if "fused_norm" in getattr(node.target, "__module__", "")]
+    assert sorted(function.__name__ for function in recorded) == fused_norm.functional.__all__
+    assert_same_bits(traced(*given), every_function(*given))
+
+
+def test_a_symbolic_trace_can_be_saved_and_loaded(block):
+    traced, file, x = torch.fx.symbolic_trace(block), io.BytesIO(), operands("cpu")[0]
+    torch.save(traced, file)
+    file.seek(0)
+    assert_same_bits(torch.load(file, weights_only=False)(x), traced(x))
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_on_real_tensors_records_the_ops(pre_dispatch):
+    graph = make_fx(every_function, pre_dispatch=pre_dispatch)(*operands("cpu", requires_grad=False))
+    assert graph.code.count("torch.ops.fused_norm.") == len(fused_norm.functional.__all__)
+    given = operands("cpu", requires_grad=False)
+    assert_same_bits(graph(*given), every_function(*given))

@@ -7,33 +7,31 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fused_norm
-from fused_norm import _ops
-from fused_norm._config import configure
 
 ops = torch.ops.fused_norm
 
 
-def spelled(input, subtract_mean=True, **options):
-    return _ops._spell(configure(input, WIDTH, subtract_mean, EPS, **options))
+def op_options(input, subtract_mean=True, residual_dtype=None, dropout_p=0.0):
+    return 1, subtract_mean, EPS, False, False, None, dropout_p, input.dtype, residual_dtype
 
 
 def plain_forward(x, r, w, b):
-    return ops.forward, (x, None, w, None, None, *spelled(x, False))
+    return ops.forward, (x, None, w, None, None, *op_options(x, False))
 
 
 def forward_with_dropout(x, r, w, b):
     seed = torch.tensor([7], device=x.device)
-    return ops.forward, (x, r, w, b, seed, *spelled(x, residual_dtype=torch.float32, dropout_p=0.25))
+    return ops.forward, (x, r, w, b, seed, *op_options(x, residual_dtype=torch.float32, dropout_p=0.25))
 
 
 def backward(x, r, w, b):
     x, r, w, b = (tensor.detach() for tensor in (x, r, w, b))
-    statistics = ops.forward(x, None, w, b, None, *spelled(x))[2]
-    return ops.backward, (r, None, x, False, w, b, statistics, None, x.dtype, None, w.dtype, b.dtype, *spelled(x))
+    statistics = ops.forward(x, None, w, b, None, *op_options(x))[2]
+    return ops.backward, (r, None, x, False, w, b, statistics, None, x.dtype, None, w.dtype, b.dtype, *op_options(x))
 
 
 def add_in_place(*given):
-    return ops.add_, (*(tensor.detach() for tensor in given), *spelled(given[0], residual_dtype=torch.float32))
+    return ops.add_, (*(tensor.detach() for tensor in given), *op_options(given[0], residual_dtype=torch.float32))
 
 
 @pytest.mark.parametrize("case", [plain_forward, forward_with_dropout, backward, add_in_place])
@@ -48,7 +46,7 @@ def test_opcheck(cuda, case):
 def test_opcheck_fp8(cuda, scale):
     x, r, w, b = operands(cuda.device, requires_grad=False)
     scale = scale and torch.tensor([scale], device=cuda.device)
-    arguments = (x, r, w, b, scale, *spelled(x, residual_dtype=torch.float32))
+    arguments = (x, r, w, b, scale, *op_options(x, residual_dtype=torch.float32))
     assert set(torch.library.opcheck(ops.forward_fp8.default, arguments).values()) == {"SUCCESS"}
     assert cuda.calls > 0
 

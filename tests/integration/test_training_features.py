@@ -19,7 +19,7 @@ from stack_cases import (
 from torch.utils.checkpoint import checkpoint
 
 import fused_norm
-from fused_norm import _backend, _devices
+from fused_norm._core import devices
 
 
 def step(run, model, x):
@@ -113,9 +113,9 @@ def test_the_kernels_are_asked_only_for_gradients_that_are_needed(cuda, trained,
     leaf = {"grad_input": x, "grad_weight": w, "grad_bias": b}[trained].requires_grad_()
     call = FUNCTIONS["layer_norm"]
     (output,) = (torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call)(x, r, w, b)
-    with mock.patch.object(_devices.Kernels, "launch", autospec=True, side_effect=_devices.Kernels.launch) as launch:
+    with mock.patch.object(devices.Kernels, "launch", autospec=True, side_effect=devices.Kernels.launch) as launch:
         output.backward(noise_like(output))
-    asked = [launch.call_args.args[2][position] is not None for position in _backend._BACKWARD_RESULTS]
+    asked = [name in launch.call_args.args[3] for name in ("grad_input", "grad_residual", "grad_weight", "grad_bias")]
     assert asked == [leaf is x, False, leaf is w, leaf is b]
     assert_accurate({trained: leaf.grad}, x, w, b, subtract_mean=True, grad_output=noise_like(output))
 

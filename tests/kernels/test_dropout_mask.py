@@ -4,7 +4,7 @@ from cases import BF16, F16, F32, NORMS, assert_same_bits, assert_same_results, 
 from simulator import simulate
 
 import fused_norm
-from fused_norm import _dropout
+from fused_norm._core import dropout
 
 
 def draw_mask(device, shape, p, dtype=F16, **options):
@@ -14,9 +14,9 @@ def draw_mask(device, shape, p, dtype=F16, **options):
 
 def test_the_generator_is_philox4x32_10():
     """Two of the known-answer vectors published with the algorithm."""
-    zeros = _dropout._philox([torch.tensor(0)] * 4, torch.tensor(0))
+    zeros = dropout._philox([torch.tensor(0)] * 4, torch.tensor(0))
     assert [int(word) for word in zeros] == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
-    ones = _dropout._philox([torch.tensor(0xFFFFFFFF)] * 4, torch.tensor(-1))
+    ones = dropout._philox([torch.tensor(0xFFFFFFFF)] * 4, torch.tensor(-1))
     assert [int(word) for word in ones] == [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]
 
 
@@ -58,7 +58,7 @@ def test_forward_and_backward_use_one_mask(backend, width, dtype, residual):
         torch.manual_seed(width)
         results = case.but(dropout_p=p).run()
         torch.manual_seed(width)
-        multipliers = _dropout.multipliers(_dropout.draw_seed(case.input), case.input.float(), 1, p)
+        multipliers = dropout.multipliers(dropout.draw_seed(case.input), case.input.float(), 1, p)
 
         total = (case.input.float() * multipliers + case.residual.float()).to(residual)
         unfused = case.but(input=torch.zeros_like(case.input), residual=total).check()

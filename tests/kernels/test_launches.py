@@ -116,14 +116,14 @@ def test_no_work_is_done_for_a_gradient_that_is_not_wanted(frozen):
 
 def test_the_module_names_what_stops_it():
     with simulate("sm_90") as gpu:
-        assert gpu.module.cuda_obstacle(gpu.index) == ""
+        assert gpu.module.cuda_unavailable_reason(gpu.index) == ""
         runtime.set_driver_too_old(True)
         try:
-            assert "driver is too old" in (cause := gpu.module.cuda_obstacle(gpu.index)) and "580" in cause
+            assert "driver is too old" in (cause := gpu.module.cuda_unavailable_reason(gpu.index)) and "580" in cause
         finally:
             runtime.set_driver_too_old(False)
     with simulate("sm_86", max_ptx=70) as gpu:
-        cause = gpu.module.cuda_obstacle(gpu.index)
+        cause = gpu.module.cuda_unavailable_reason(gpu.index)
         assert "no code for this sm_86 GPU" in cause and "TORCH_CUDA_ARCH_LIST=8.6" in cause
         with pytest.raises(RuntimeError, match="cudaErrorNoKernelImageForDevice"):
             fused_norm.rms_norm(torch.ones(1, 8), 8)

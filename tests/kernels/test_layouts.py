@@ -9,11 +9,12 @@ from cases import BF16, BY_ROW, DTYPES, F16, NORMS, assert_same_bits, assert_sam
 from simulator import runtime, simulate
 
 import fused_norm
-from fused_norm import _backend, _config
+from fused_norm._core import fallback
+from fused_norm._core.call import Options
 
 
 def forbid_copies():
-    return mock.patch.object(_backend, "_retry_on_copies", side_effect=AssertionError("an operand was copied"))
+    return mock.patch.object(fallback, "_launch_on_copies", side_effect=AssertionError("an operand was copied"))
 
 
 def placed(tensor, strides, offset=0):
@@ -131,7 +132,7 @@ def untouched(shape, dtype):
 def test_offsets_beyond_32_bits_in_the_simulator(shape):
     """Only the last block runs. test_gpu.py runs the whole of such tensors."""
     rows, width = shape
-    config = _config.configure(torch.empty(0, dtype=F16), width, True, 1e-5, persistent=False)
+    options = Options(width, True, 1e-5, persistent=False)
     x, dy, y, dx = (untouched(shape, F16) for _ in range(4))
     statistics = untouched((2, rows), torch.float32)
     x[-1], dy[-1] = torch.randn(width), torch.randn(width)
@@ -141,9 +142,9 @@ def test_offsets_beyond_32_bits_in_the_simulator(shape):
         expected.backward(dy[-1:])
         runtime.run_only_last_blocks(1)
         try:
-            _backend.forward_into(y, x, None, None, None, config, statistics)
-            operands = (dy, None, None, statistics, None, None, x, None, dx, None, None, None)
-            gpu.kernels.launch(gpu.kernels.backward, operands, config)
+            gpu.kernels.launch("forward", {"input": x}, {"output": y, "statistics": statistics}, options)
+            tensors = {"grad_output": dy, "source": x, "statistics": statistics}
+            gpu.kernels.launch("backward", tensors, {"grad_input": dx}, options)
         finally:
             runtime.run_only_last_blocks(None)
     assert_same_bits(y[-1:], expected)

@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 
 import builder
-from fused_norm import _backend, _devices
+from fused_norm._core import devices, fallback
 
 from . import runtime
 from .gpu import Gpu
@@ -85,19 +85,14 @@ def _ordinal(profile: str, sm_count: int | None, max_ptx: int | None) -> int:
 def forbid_reference() -> Iterator[None]:
     """Makes it an error for a call to fall back to the reference."""
 
-    def guarded(fallback):
-        def call(first, *rest):
-            tensor = first[0] if isinstance(first, tuple) else first
-            if not tensor.is_meta:
-                raise Fault("a call fell back to the reference")
-            return fallback(first, *rest)
+    use_reference = fallback._use_reference
 
-        return call
+    def guarded(direction, tensors, *rest):
+        if not any(tensor is not None and tensor.is_meta for tensor in tensors.values()):
+            raise Fault("a call fell back to the reference")
+        use_reference(direction, tensors, *rest)
 
-    with (
-        mock.patch.object(_backend, "_reference_forward", guarded(_backend._reference_forward)),
-        mock.patch.object(_backend, "_reference_backward", guarded(_backend._reference_backward)),
-    ):
+    with mock.patch.object(fallback, "_use_reference", guarded):
         yield
 
 
@@ -106,8 +101,8 @@ def simulate(profile: str = "sm_90", sm_count: int | None = None, *, max_ptx: in
     """Sends CPU tensors through the CUDA kernels. `max_ptx=80` models a binary built for an older card."""
     gpu = Gpu(load_module(), _ordinal(profile, sm_count, max_ptx))
 
-    def kernels_for(tensor: torch.Tensor) -> _devices.Kernels | None:
+    def kernels_for(tensor: torch.Tensor) -> devices.Kernels | None:
         return gpu.kernels if tensor.is_cpu else None
 
-    with gpu.device_guard(gpu.index), mock.patch.object(_devices, "kernels_for", kernels_for), forbid_reference():
+    with gpu.device_guard(gpu.index), mock.patch.object(devices, "kernels_for", kernels_for), forbid_reference():
         yield gpu

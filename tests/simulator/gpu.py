@@ -1,6 +1,7 @@
 """One simulated card, as the product's Python layer and the tests see it."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from types import ModuleType, SimpleNamespace
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fused_norm import _backend, _devices, _overlap
+from fused_norm._core import devices, memory
 
 from . import runtime
 
@@ -16,13 +17,36 @@ _one_call_at_a_time = threading.RLock()  # the registered buffers and the record
 
 
 class _OnDevice:
-    """A CPU tensor that tells the binding it is on a GPU."""
+    """A CPU tensor that tells the binding it is on a GPU. Until the call ends, the card may use its memory."""
 
     is_cuda, is_cpu = True, False
 
-    def __init__(self, tensor: torch.Tensor, index: int) -> None:
-        self.shape, self.dtype, self.stride, self.data_ptr = tensor.shape, tensor.dtype, tensor.stride, tensor.data_ptr
-        self.get_device, self.is_neg, self.storage_offset = lambda: index, tensor.is_neg, tensor.storage_offset
+    def __init__(self, tensor: torch.Tensor, index: int, writable: bool) -> None:
+        self.tensor, self._index = tensor, index
+        if tensor.numel():
+            runtime.register_buffer(tensor.data_ptr(), memory.extent(tensor), index, writable)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.tensor, name)
+
+    def get_device(self) -> int:
+        return self._index
+
+    def new_empty(self, *size: int, dtype: torch.dtype) -> "_OnDevice":
+        """It holds NaNs, so that an element which no kernel writes shows."""
+        return _OnDevice(torch.full(size, torch.nan, dtype=dtype, device="cpu"), self._index, True)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple, kwargs: Any = None) -> "_OnDevice":
+        assert function is torch.empty_like
+        return args[0].new_empty(*args[0].shape, dtype=(kwargs or {}).get("dtype", args[0].dtype))
+
+
+class _Pinned(torch.Tensor):
+    """Host memory that the card can reach."""
+
+    def is_pinned(self) -> bool:
+        return True
 
 
 class Gpu:
@@ -31,16 +55,18 @@ class Gpu:
         self.launches: list[runtime.Launch] = []
         self.stream = 0  # torch's current stream on this device
         entries = SimpleNamespace(
-            forward=lambda *call: self._call(module.forward, _backend._FORWARD_RESULTS, *call),
-            backward=lambda *call: self._call(module.backward, _backend._BACKWARD_RESULTS, *call),
+            forward=functools.partial(self._call, module.forward),
+            backward=functools.partial(self._call, module.backward),
             Refusal=module.Refusal,
             MAX_WIDTH=module.MAX_WIDTH,
         )
-        torch_side = SimpleNamespace(
-            _cuda_getDevice=runtime.current_device,
-            _cuda_getCurrentRawStream=lambda device: self.stream if device == index else -1,
+        torch_side = devices.CudaRuntime(
+            current_device=runtime.current_device,
+            current_stream=lambda device: self.stream if device == index else -1,
+            device_guard=self.device_guard,
+            pin=lambda tensor: tensor.as_subclass(_Pinned),
         )
-        self.kernels = _devices.CudaKernels(entries, torch.device("cpu"), index, torch_side, self.device_guard)
+        self.kernels = devices.CudaKernels(entries, index, torch_side)
 
     @staticmethod
     @contextlib.contextmanager
@@ -58,20 +84,18 @@ class Gpu:
             or tensor.is_nested
         ):
             return tensor
-        if tensor.numel():
-            begin, end = _overlap._span(tensor)
-            runtime.register_buffer(begin, end - begin, self.index, writable)
-        return _OnDevice(tensor, self.index)
+        if isinstance(tensor, _Pinned):
+            return _OnDevice(tensor, self.index, True).tensor
+        return _OnDevice(tensor, self.index, writable)
 
-    def _call(
-        self, entry: Any, written: tuple[int, ...], operands: tuple, config: Any, workspace: Any, *rest: Any
-    ) -> int:
-        if workspace is not None:
-            workspace.fill_(torch.nan)
+    def _call(self, entry: Any, tensors: dict, results: dict, *rest: Any) -> None:
         with _one_call_at_a_time:
             try:
-                uploaded = tuple(self._upload(tensor, at in written) for at, tensor in enumerate(operands))
-                return entry(uploaded, config, self._upload(workspace, True), *rest)
+                read = {name: self._upload(tensor, False) for name, tensor in tensors.items()}
+                written = {name: self._upload(tensor, True) for name, tensor in results.items()}
+                with torch._C._EnableTorchFunction():  # which is off inside an op that was given a subclass
+                    entry(read, written, *rest)
+                results.update({name: new.tensor for name, new in written.items() if isinstance(new, _OnDevice)})
             finally:
                 runtime.forget_buffers()
                 self.launches += runtime.take_launches()

@@ -29,6 +29,18 @@ Pack rebuild_xhat(const BackwardArgs& args, const Pack& y, At at) {
   return map(divide, scaled, load_scale(args, at));
 }
 
+[[gnu::flatten]] bool can_rebuild_all(const Problem& problem, DType output) {
+  int failures = 0;
+  for_each_pack({0, problem.width}, [&](auto at) {
+    float weights[kPack], biases[kPack];
+    store(as_row(weights), Whole{0}, load_scale(problem, at));
+    store(as_row(biases), Whole{0}, problem.bias.data ? load(problem.bias, at) : filled(0));
+    const int count = static_cast<int>(smaller(kPack, problem.width - at.column));
+    for (int i = 0; i < count; ++i) failures += !can_rebuild(weights[i], biases[i], output);
+  });
+  return failures == 0;
+}
+
 template <Norm kNorm, typename At>
 Pack load_xhat(const BackwardArgs& args, const Saved& saved, At at) {
   const Pack x = load(saved.values, at);

@@ -16,6 +16,6 @@
 
 namespace fused_norm::cpu {
 
-const Kernels FUSED_NORM_KERNELS{kInstructionSet, forward, backward, sum_columns};
+const Kernels FUSED_NORM_KERNELS{kInstructionSet, forward, backward, sum_columns, can_rebuild_all};
 
 }  // namespace fused_norm::cpu

@@ -105,23 +105,6 @@ inline void store(Vector row, Whole at, const Pack& pack) {
   }
 }
 
-inline Pack load(Vector row, Paired at) {
-  Pack pack;
-#pragma GCC unroll 4
-  for (int i = 0; i < kParts; i += 2) {
-    const Words pairs = read<Words>(row.data + (at.column + i * kLanes) * 2);
-    pack.part[i] = Floats(pairs << 16);
-    pack.part[i + 1] = Floats(pairs & 0xffff0000);
-  }
-  return pack;
-}
-
-inline void store(Vector row, Paired at, const Pack& pack) {
-#pragma GCC unroll 4
-  for (int i = 0; i < kParts; i += 2)
-    store_bfloat16_pairs(row.data + (at.column + i * kLanes) * 2, pack.part[i], pack.part[i + 1]);
-}
-
 // Puts the columns of a pack that was loaded at an `At` in order.
 template <typename At>
 Pack in_order(const Pack& pack) {
@@ -136,6 +119,31 @@ Pack in_order(const Pack& pack) {
   return ordered;
 }
 
+// Another dtype is right here too, though slow. The test folds away for the tensors that plain.h lists.
+inline Pack load(Vector row, Paired at) {
+  Pack pack;
+  if (row.dtype != DType::kBFloat16) {
+    const Pack ordered = load(row, Whole{at.column});
+    for (int i = 0; i < kPack; ++i)
+      pack.part[i / (2 * kLanes) * 2 + i % 2][i / 2 % kLanes] = ordered.part[i / kLanes][i % kLanes];
+    return pack;
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kParts; i += 2) {
+    const Words pairs = read<Words>(row.data + (at.column + i * kLanes) * 2);
+    pack.part[i] = Floats(pairs << 16);
+    pack.part[i + 1] = Floats(pairs & 0xffff0000);
+  }
+  return pack;
+}
+
+inline void store(Vector row, Paired at, const Pack& pack) {
+  if (row.dtype != DType::kBFloat16) return store(row, Whole{at.column}, in_order<Paired>(pack));
+#pragma GCC unroll 4
+  for (int i = 0; i < kParts; i += 2)
+    store_bfloat16_pairs(row.data + (at.column + i * kLanes) * 2, pack.part[i], pack.part[i + 1]);
+}
+
 // A pass that works from cache fetches the next row meanwhile, or memory and arithmetic would take turns.
 // Unless it is inlined at once, GCC finds that this function has no effect and drops the call.
 [[gnu::always_inline]] inline void prefetch(Vector row, Whole at) {
@@ -146,17 +154,19 @@ inline void prefetch(Vector, Tail) {}
 
 inline Vector as_row(float* values) { return {reinterpret_cast<char*>(values), DType::kFloat32}; }
 
+inline int64_t bytes_in(Tail at, DType dtype) { return (at.count * bits_of(dtype) + 7) / 8; }
+
 // A tail goes through a padded copy, out of line. Columns past the end read as zeros.
 [[gnu::noinline, gnu::flatten]] void read_tail(Vector row, Tail at, float* values) {
   char padded[sizeof(Pack)] = {};
-  std::memcpy(padded, row.data + at.column * size_of(row.dtype), at.count * size_of(row.dtype));
+  std::memcpy(padded, row.data + at.column * bits_of(row.dtype) / 8, bytes_in(at, row.dtype));
   store(as_row(values), Whole{0}, load({padded, row.dtype}, Whole{0}));
 }
 
 [[gnu::noinline, gnu::flatten]] void write_tail(Vector row, Tail at, float* values) {
   char padded[sizeof(Pack)];
   store({padded, row.dtype}, Whole{0}, load(as_row(values), Whole{0}));
-  std::memcpy(row.data + at.column * size_of(row.dtype), padded, at.count * size_of(row.dtype));
+  std::memcpy(row.data + at.column * bits_of(row.dtype) / 8, padded, bytes_in(at, row.dtype));
 }
 
 inline Pack load(Vector row, Tail at) {

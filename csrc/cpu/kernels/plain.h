@@ -7,6 +7,7 @@ namespace fused_norm::cpu {
 namespace {
 
 // `visit` calls `same(tensor)` for each tensor that has a plain call's dtype, and `off(field)` for each that is zero.
+// A tensor or an option that it leaves out keeps its run-time tests.
 template <typename Same, typename Off>
 void visit(ForwardArgs& args, Same same, Off off) {
   same(args.input), same(args.residual), same(args.output), same(args.residual_out), same(args.weight), same(args.bias);

@@ -10,7 +10,7 @@ inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 inline Vector row_of(const Rows& rows, int64_t row) { return {rows.data ? rows.at(row) : nullptr, rows.dtype}; }
 
-constexpr int kMaxWidthInCache = 1 << 15;  // a wider row would leave the cache before its turn came
+constexpr int kMaxWidthInCache = 1 << 15;  // a wider row would leave the cache before it was needed
 
 // Memory is idle while a row is summed, so that is when to fetch the lines that its result will overwrite.
 inline Vector result_to_prefetch(const Problem& problem, const Rows& result, int64_t row) {

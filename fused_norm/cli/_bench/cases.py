@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 EPS = 1e-5
-DROPOUT_P = 0.1
+DROPOUT_P = round(0.1 * 2**16) / 2**16  # ours rounds p to such a value, so every contender then has the same factor
 
 NORMS = ("layer", "rms")
 OPS = ("plain", "add", "dropout", "fp8")

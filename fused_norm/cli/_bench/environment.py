@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from ... import __version__, _devices
+from ... import __version__
+from ..._core import devices
 from .. import _machine
 from .libraries import LIBRARIES
 from .measure import Record
@@ -43,7 +44,7 @@ def describe(device: torch.device, peers: Sequence[str]) -> Record:
         "processor": processor,
         "load_per_core": os.getloadavg()[0] / (os.cpu_count() or 1),
         "backend": _machine.describe_backend(device),
-        "cuda_build": _devices.extension and _devices.extension.cuda_build(),
+        "cuda_build": devices.extension and devices.extension.cuda_build(),
         "versions": versions,
         "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
     }

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ... import _devices
+from ..._core import devices
 
 
 class Override(NamedTuple):
@@ -31,16 +31,16 @@ OVERRIDES = {
 
 
 def current() -> dict[str, int]:
-    assert _devices.extension is not None
-    return _devices.extension.get_tuning()
+    assert devices.extension is not None
+    return devices.extension.get_tuning()
 
 
 @contextlib.contextmanager
 def tuned(name: str, value: int) -> Iterator[None]:
-    assert _devices.extension is not None
+    assert devices.extension is not None
     previous = current()[name]
-    _devices.extension.set_tuning(name, value)
+    devices.extension.set_tuning(name, value)
     try:
         yield
     finally:
-        _devices.extension.set_tuning(name, previous)
+        devices.extension.set_tuning(name, previous)

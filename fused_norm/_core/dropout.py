@@ -32,5 +32,6 @@ def multipliers(seed: Tensor, like: Tensor, dims: int, p: float) -> Tensor:
     draw = torch.arange(-(-width // _COLUMNS_PER_DRAW), device=like.device)
     words = _philox([draw, row & _LOW_WORD, row >> 32, torch.zeros_like(draw)], seed)
     bits = torch.stack([half for word in words for half in (word & 0xFFFF, word >> 16)], dim=-1).flatten(1)
-    kept = bits[:, :width] >= min(int(p * 65536 + 0.5), 65535)
-    return kept.reshape(like.shape).to(like.dtype) * (1 / (1 - p))
+    threshold = min(int(p * 65536 + 0.5), 65535)  # p is rounded to this many 65536ths, in the factor too
+    kept = bits[:, :width] >= threshold
+    return kept.reshape(like.shape).to(like.dtype) * (65536 / (65536 - threshold))

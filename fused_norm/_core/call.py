@@ -1,0 +1,126 @@
+"""What a call is made of: the tensors that it reads and the results that it wants, both by name, and its options."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import arguments
+from .torch_private import any_autocast
+
+Tensors = dict[str, Any]  # None counts as absent
+Results = dict[str, Any]  # for each result its dtype, until a call replaces that with the tensor
+Shape = int | Sequence[int]
+
+FLOAT8 = torch.float8_e4m3fn
+FLOAT32_EPS = torch.finfo(torch.float32).eps
+_FLOAT64_EPS = torch.finfo(torch.float64).eps
+
+
+class Operand(NamedTuple):
+    kind: Literal["rows", "parameter", "scalar"]  # of the input's shape, of normalized_shape, or of one element
+    gradient: str | None = None  # its name, if there is one
+    is_saved: bool = False  # whether backward reads it
+    dtype: torch.dtype | None = None  # None allows any float dtype
+
+
+# What forward reads. The checks, autograd, the ops, DTensor, nested tensors and vmap all follow this table.
+OPERANDS = {
+    "input": Operand("rows", "grad_input"),
+    "residual": Operand("rows", "grad_residual"),
+    "weight": Operand("parameter", "grad_weight", is_saved=True),
+    "bias": Operand("parameter", "grad_bias", is_saved=True),
+    "seed": Operand("scalar", is_saved=True, dtype=torch.int64),  # of the dropout mask
+    "scale": Operand("scalar", dtype=torch.float32),  # of an FP8 output
+}
+# The results through which gradients flow, and the operand that each may overwrite.
+OUTPUTS = {"output": "input", "residual_out": "residual"}
+# The kind of every result. The statistics are each row's rstd and then, for LayerNorm, each row's mean.
+RESULTS = {
+    **dict.fromkeys(OUTPUTS, "rows"),
+    "row_scales": "per_row",
+    "statistics": "statistics",
+    **{operand.gradient: operand.kind for operand in OPERANDS.values() if operand.gradient},
+}
+# Backward reads these, "statistics", the gradients of the outputs, and either "source", the rows that were normalized,
+# or "output", from which it rebuilds them.
+SAVED = tuple(name for name, operand in OPERANDS.items() if operand.is_saved)
+
+
+class Options(NamedTuple):
+    """What `resolve` makes of the settings. The binding reads the fields by position."""
+
+    shape: Any
+    subtract_mean: bool  # LayerNorm, not RMSNorm
+    eps: Any
+    zero_centered: bool = False
+    round_before_weight: bool = False
+    persistent: bool | None = None
+    dropout_p: float = 0.0
+
+
+# The fields of Options as the user gave them, with or without the last. The binding takes them so, which saves the
+# usual call the cost of resolving them and of building an Options.
+Settings = tuple
+
+
+def resolve(settings: Settings, input_dtype: torch.dtype) -> Options:
+    """Checks the settings, and makes the shape a tuple and eps a number."""
+    shape, subtract_mean, eps, zero_centered, round_before_weight, persistent, *rest = settings
+    if eps is None:
+        eps = _FLOAT64_EPS if input_dtype == torch.float64 else FLOAT32_EPS
+    flags = bool(zero_centered), bool(round_before_weight), arguments.as_persistent(persistent)
+    return Options(arguments.as_shape(shape), subtract_mean, arguments.as_eps(eps), *flags, *rest)
+
+
+def output_dtype(input: Tensor, out_dtype: torch.dtype | None = None) -> torch.dtype:
+    if not isinstance(input, Tensor):
+        arguments.check_tensor("input", input)
+    if out_dtype is not None:
+        arguments.check_dtype("out_dtype", out_dtype)
+        return out_dtype
+    if any_autocast():
+        kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu else input.device.type  # reading .device is slower
+        if kind != "meta" and input.dtype != torch.float64 and torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
+    return input.dtype
+
+
+def sum_dtype(input: Tensor, residual: Tensor | None, residual_dtype: torch.dtype | None = None) -> torch.dtype:
+    """The dtype of residual_out."""
+    if residual_dtype is not None:
+        arguments.check_dtype("residual_dtype", residual_dtype)
+        return residual_dtype
+    dtype = input.dtype
+    if residual is None or (isinstance(residual, Tensor) and residual.dtype is dtype):
+        return dtype
+    arguments.check_tensor("input", input)
+    arguments.check_tensor("residual", residual)
+    return torch.promote_types(dtype, residual.dtype)
+
+
+def statistics_dtype(input: Tensor) -> torch.dtype:
+    return torch.float64 if input.dtype == torch.float64 else torch.float32
+
+
+def saved_rows(tensors: Tensors) -> Tensor:
+    """Backward's source, or forward's output if that was saved in its place."""
+    return tensors["output"] if "output" in tensors else tensors["source"]
+
+
+def allocate(rows: Tensor, results: Results, options: Options) -> Tensors:
+    """Replaces each dtype with an empty tensor, as the binding does."""
+    leading, row = tuple(rows.shape[: -len(options.shape)]), tuple(rows.shape[-len(options.shape) :])
+    shapes = {
+        "rows": (*leading, *row),
+        "parameter": row,
+        "per_row": (*leading, *[1] * len(row)),
+        "statistics": (1 + options.subtract_mean, math.prod(leading)),
+    }
+    for name, dtype in results.items():
+        if isinstance(dtype, torch.dtype):
+            dtype = statistics_dtype(rows) if name == "statistics" else dtype
+            results[name] = rows.new_empty(shapes[RESULTS[name]], dtype=dtype)
+    return results

@@ -1,0 +1,65 @@
+"""Checks the tensors of a whole call against each other. A call that the binding accepts never pays for this."""
+
+import math
+
+from torch import Tensor
+
+from .arguments import check_device, check_like, check_tensor
+from .call import OPERANDS, OUTPUTS, Options, Results, Settings, Tensors, resolve, saved_rows
+
+
+class GradientNeededError(ValueError, RuntimeError):
+    """A bad argument to us, and what torch reports as a RuntimeError."""
+
+
+def check_no_gradient(form: str, tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
+            raise GradientNeededError(
+                f"{form} is for inference and records no gradient, but {name} requires grad. "
+                "Call it under torch.no_grad() or torch.inference_mode()."
+            )
+
+
+def written(operands: Tensors, results: Results) -> Tensors:
+    """The outputs that are given as tensors to write to, under the names that the caller knows them by."""
+    given = [(results[name], operand) for name, operand in OUTPUTS.items() if isinstance(results.get(name), Tensor)]
+    return {operand if tensor is operands.get(operand) else "out": tensor for tensor, operand in given}
+
+
+def check_forward(operands: Tensors, results: Results, settings: Settings) -> Options:
+    input = operands["input"]
+    check_tensor("input", input)
+    options = resolve(settings, input.dtype)
+    shape = options.shape
+    if tuple(input.shape[-len(shape) :]) != shape:
+        raise ValueError(f"input must end in normalized_shape {shape}, got shape {tuple(input.shape)}")
+    for name, operand in OPERANDS.items():
+        tensor = operands.get(name)
+        if tensor is None:
+            continue
+        if operand.kind == "rows":
+            check_like(name, tensor, input.shape, "input", input)
+        elif operand.kind == "parameter":
+            check_like(name, tensor, shape, "normalized_shape", input)
+        else:
+            check_tensor(name, tensor, operand.dtype)
+            if tensor.numel() != 1:
+                raise ValueError(f"{name} must have one element, got shape {tuple(tensor.shape)}")
+            check_device(name, tensor, input)
+    for name, tensor in written(operands, results).items():
+        check_like(name, tensor, input.shape, "input", input)
+    return options
+
+
+def check_backward(tensors: Tensors, settings: Settings) -> Options:
+    saved, statistics = saved_rows(tensors), tensors["statistics"]
+    options = check_forward({**tensors, "input": saved}, {}, settings)
+    rows = math.prod(saved.shape[: -len(options.shape)])
+    if statistics.numel() != (1 + options.subtract_mean) * rows:
+        raise ValueError(f"the saved statistics must be for {rows} rows, got shape {tuple(statistics.shape)}")
+    check_device("the saved statistics", statistics, saved)
+    for name in OUTPUTS:
+        if tensors.get("grad_" + name) is not None:
+            check_like("grad_" + name, tensors["grad_" + name], saved.shape, "input", saved)
+    return options

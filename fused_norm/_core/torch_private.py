@@ -1,0 +1,82 @@
+"""Every private name of torch that the package calls.
+
+Each has a stand-by for a torch that lacks it. A stand-by uses public names, or gives the answer that sends a call down
+a slower route which is right in every case.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def _find(path: str, stand_by: Any) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return stand_by
+
+
+def _assume_so() -> bool:
+    return True
+
+
+any_autocast = _find("_C._is_any_autocast_enabled", _assume_so)
+in_dispatch_mode = _find("_C._len_torch_dispatch_stack", _assume_so)
+in_pre_dispatch_mode = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _assume_so)
+in_transform = _find("_C._are_functorch_transforms_active", _assume_so)
+is_jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing", bool))  # without TorchScript, bool() is False
+dual_level = functools.partial(getattr, forward_ad, "_current_level", 0)  # -1 outside forward-mode AD
+has_storage = _find("_C._has_storage", lambda tensor: False)
+
+is_profiling = _find("_C._autograd._profiler_enabled", _assume_so)
+profiler_range = _find("_C._profiler._RecordFunctionFast", torch.profiler.record_function)
+
+current_device = _find("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream = _find("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+
+_running_transforms = _find("_C._functorch.get_interpreter_stack", None)
+_FUNCTIONALIZE = _find("_C._functorch.TransformType.Functionalize", None)
+
+
+def is_functionalizing() -> bool:
+    if _running_transforms is None or _FUNCTIONALIZE is None or in_transform is _assume_so:
+        return in_transform()
+    return any(transform.key() == _FUNCTIONALIZE for transform in _running_transforms() or ())
+
+
+def compiled_in_transform() -> bool:
+    """`in_transform` for code that torch.compile traces, which in torch 2.4 cannot follow that call."""
+    return in_transform()
+
+
+# This is all that torch.compiler.assume_constant_result does, apart from importing the compiler, which takes a second.
+compiled_in_transform._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd.Function's `apply` without its checks for torch.func, for a caller who has ruled that out."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def ragged_dim(jagged: Any) -> int:
+    if hasattr(jagged, "_ragged_idx"):
+        return jagged._ragged_idx
+    return next(dim for dim, size in enumerate(jagged.shape) if isinstance(size, torch.SymInt))
+
+
+def known_lengths(jagged: Any) -> tuple:
+    """The shortest and the longest length, as far as they are known. Padding goes by them."""
+    return (jagged._maybe_min_seqlen, jagged._maybe_max_seqlen) if hasattr(jagged, "_maybe_max_seqlen") else ()
+
+
+def dtensor_placements() -> tuple[Any, Any]:
+    """Partial and Replicate, which are public from torch 2.5. Importing them takes a second."""
+    try:
+        from torch.distributed.tensor import Partial, Replicate
+    except ImportError:
+        from torch.distributed._tensor import Partial, Replicate
+    return Partial, Replicate

@@ -1,0 +1,82 @@
+"""DTensors: each rank normalizes its own rows, and the parameters' gradients come back as partial sums."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import memory_efficient, torch_private
+from .._core.call import FLOAT8, OPERANDS, OUTPUTS, Options, Results, Tensors
+
+
+def _is_dtensor(tensor: object) -> bool:
+    return type(tensor).__name__ == "DTensor"  # importing the class takes a second
+
+
+def any_among(tensors: Tensors) -> bool:
+    return any(_is_dtensor(tensor) for tensor in tensors.values())
+
+
+def check_writable(tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        if _is_dtensor(tensor) and any(place.is_partial() for place in tensor.placements):
+            raise ValueError(f"{name} is written, so it must not be a partial sum, got {tensor.placements}")
+
+
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """torch has a helper for this, which torch 2.11 cannot compile."""
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * max(size, 1))
+    return tuple(strides)
+
+
+def _check(operands: Tensors, results: Results, options: Options) -> None:
+    if results["output"] == FLOAT8:
+        raise TypeError("FP8 output takes plain tensors, got a DTensor; pass its to_local()")
+    if options.dropout_p:
+        raise ValueError("dropout_p must be 0 for a DTensor, whose ranks would not agree on a mask; drop out first")
+    for name, tensor in operands.items():
+        if not _is_dtensor(tensor):
+            raise TypeError(f"{name} must be a DTensor like the other operands, got a plain {type(tensor).__name__}")
+        if tensor.device_mesh != (mesh := operands["input"].device_mesh):
+            raise ValueError(f"{name} must be on the input's mesh, {mesh}, got {tensor.device_mesh}")
+
+
+def forward(
+    route: Callable[..., Tensors], operands: Tensors, results: Results, options: Options, may_drop_source: bool
+) -> Tensors:
+    operands = {name: tensor for name, tensor in operands.items() if tensor is not None}
+    _check(operands, results, options)
+    partial, replicate = torch_private.dtensor_placements()
+
+    # A sharded width is gathered and a partial sum is reduced. Sharded rows stay where they are.
+    input = operands["input"]
+    mesh, leading = input.device_mesh, input.dim() - len(options.shape)
+    rows = [
+        place if not (place.is_replicate() or place.is_partial()) and place.dim % input.dim() < leading else replicate()
+        for place in input.placements
+    ]
+    whole = [replicate() for _ in rows]
+    summed = [place if place.is_replicate() else partial() for place in rows]
+
+    def to_local(name: str, tensor: Any) -> Tensor:
+        is_rows = OPERANDS[name].kind == "rows"
+        placements, grad_placements = (rows, rows) if is_rows else (whole, summed)
+        placed = tensor if list(tensor.placements) == placements else tensor.redistribute(mesh, placements)
+        local = placed.to_local(grad_placements=grad_placements)
+        if type(local).__name__ == "AsyncCollectiveTensor" and not local.requires_grad:
+            local = local.wait()
+        if may_drop_source and not is_rows and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            memory_efficient.stand_in(local, tensor)
+        return local
+
+    def from_local(local: Tensor) -> Tensor:
+        strides = _contiguous_strides(input.shape)
+        return type(input).from_local(local, mesh, rows, run_check=False, shape=input.shape, stride=strides)
+
+    results = route(
+        {name: to_local(name, tensor) for name, tensor in operands.items()}, results, options, may_drop_source
+    )
+    return {name: from_local(results[name]) for name in OUTPUTS if name in results}

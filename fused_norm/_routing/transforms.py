@@ -1,0 +1,69 @@
+"""The route under torch.func: forward on the kernels, and a backward in torch ops, which can itself be transformed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import reference
+from .._core.call import OPERANDS, OUTPUTS, Options, Results, Tensors
+from . import autograd
+
+Forward = Callable[[Tensors, Results, Options], Tensors]
+
+
+@dataclass
+class _Call:
+    """Everything but the tensors. torch.func would take a tuple apart."""
+
+    forward: Forward
+    names: tuple[str, ...]
+    results: Results
+    options: Options
+
+    def name(self, values: tuple) -> Tensors:
+        return dict(zip(self.names, values, strict=True))
+
+
+class _Transformable(torch.autograd.Function):
+    """torch.func calls `forward` and `vmap` with one transform peeled off, and they route the call afresh."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        call = arguments[-1]
+        return autograd.outputs(call.forward(call.name(arguments[:-1]), dict(call.results), call.options))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        call = inputs[-1]
+        autograd.save(ctx, call.name(inputs[:-1]), dict(zip(OUTPUTS, output, strict=False)), call.options)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        return autograd.gradients(ctx, incoming, reference.backward)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple, *arguments: Any) -> Any:
+        """The batch becomes more rows. The kernels take one set of parameters, so a batch of those needs torch ops."""
+        call = arguments[-1]
+        operands, dims, forward = call.name(arguments[:-1]), call.name(in_dims[:-1]), call.forward
+        rank = operands["input"].dim() + (dims["input"] is None)
+        for name, tensor in operands.items():
+            if tensor is not None and OPERANDS[name].kind == "rows":
+                is_shared = dims[name] is None
+                operands[name] = (
+                    tensor.expand(info.batch_size, *tensor.shape) if is_shared else tensor.movedim(dims[name], 0)
+                )
+            elif dims[name] is not None:
+                batch = tensor.movedim(dims[name], 0)
+                operands[name] = batch.reshape(len(batch), *[1] * (rank - batch.dim()), *batch.shape[1:])
+                forward = reference.forward
+        outputs = autograd.outputs(forward(operands, dict(call.results), call.options))
+        return outputs, (0,) * len(outputs)
+
+
+def forward(route: Forward, operands: Tensors, results: Results, options: Options) -> Tensors:
+    outputs = _Transformable.apply(*operands.values(), _Call(route, tuple(operands), results, options))
+    return dict(zip(OUTPUTS, outputs, strict=False))
