@@ -23,6 +23,7 @@ PROFILES: dict[str, Profile] = {
     "sm_75": Profile(75, 40, 64 * KIB, 64 * KIB, 1024, 16, shared_reserved=0, shared_granularity=256),  # T4
     "sm_80": Profile(80, 108, 163 * KIB, 164 * KIB, 2048, 32),  # A100
     "sm_86": Profile(86, 82, 99 * KIB, 100 * KIB, 1536, 16),  # RTX 3090
+    "sm_89": Profile(89, 128, 99 * KIB, 100 * KIB, 1536, 24),  # RTX 4090
     "sm_90": Profile(90, 132, 227 * KIB, 228 * KIB, 2048, 32),  # H100
     "sm_100": Profile(100, 148, 227 * KIB, 228 * KIB, 2048, 32),  # B200
     "sm_120": Profile(120, 170, 99 * KIB, 100 * KIB, 1536, 24),  # RTX 5090

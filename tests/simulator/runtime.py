@@ -52,6 +52,8 @@ class Launch:
     device: int
     stream: int
     dependent: bool
+    parameters: str  # the kernel's parameter bytes, in hex
+    starts_dependents: bool  # some thread ran griddepcontrol.launch_dependents
     thread_instructions: int
     bytes_read: int
     bytes_written: int

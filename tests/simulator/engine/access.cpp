@@ -141,7 +141,7 @@ template <class AnyShadow>
 void Access::locate_global(Mask lanes) {
   Launch& launch = *w_.launch;
   const u32 bytes = request_.bytes;
-  const bool writes = request_.use == Use::Write;
+  const bool writes = request_.use == Use::Write || request_.use == Use::RelaxedWrite;
   const Span span = measure(lanes);
   if (!allowed(launch, span.start, span.end, writes) || span.end - span.start < bytes) {
     for_lanes(lanes, [&](int lane) {  // lanes may be in different buffers
@@ -158,7 +158,7 @@ void Access::locate_global(Mask lanes) {
   if (lanes & ~w_.may_use_global) fail("global access before griddepcontrol.wait in a dependent launch");
   (writes ? launch.counters.bytes_written : launch.counters.bytes_read) += bytes * std::popcount(lanes);
   (writes ? launch.counters.sectors_written : launch.counters.sectors_read) += count_sectors(span, lanes);
-  if (launch.settings.check_races && may_be_written(launch, span.start, span.end))
+  if (launch.settings.check_races && request_.use != Use::RelaxedWrite && may_be_written(launch, span.start, span.end))
     check_races(launch.shadow, span, lanes);
 }
 

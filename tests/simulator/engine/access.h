@@ -11,7 +11,8 @@ constexpr u64 generic_tag(Space s) {
   return s == Space::Global ? 0 : u64(s == Space::Cluster ? Space::Shared : s) << kTagShift;
 }
 
-enum class Use { Read, Write, AsyncWrite, Prefetch };
+// A relaxed write to global memory is atomic, and so races with nothing that the kernels do.
+enum class Use { Read, Write, RelaxedWrite, AsyncWrite, Prefetch };
 
 struct Request {
   Space space;

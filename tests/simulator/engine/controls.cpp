@@ -17,6 +17,13 @@ const char* hand_over(std::string text) {
   return (kept = std::move(text)).c_str();
 }
 
+std::string to_hex(const std::vector<u8>& bytes) {
+  constexpr char kDigits[] = "0123456789abcdef";
+  std::string text;
+  for (u8 byte : bytes) text += {kDigits[byte >> 4], kDigits[byte & 15]};
+  return text;
+}
+
 // One line of JSON, with the fields of runtime.Launch.
 std::string to_json(const LaunchRecord& r) {
   std::string fields = concat("\"symbol\":\"", r.symbol, "\",\"kernel\":\"", demangle(r.symbol), "\"");
@@ -27,6 +34,8 @@ std::string to_json(const LaunchRecord& r) {
   add_dim("block", r.config.block);
   add_dim("cluster", r.config.cluster);
   add("dependent", r.config.dependent ? "true" : "false");
+  add("starts_dependents", r.counters.starts_dependents ? "true" : "false");
+  add("parameters", concat("\"", to_hex(r.config.params), "\""));
   add_number("device", r.config.device);
   add_number("stream", r.config.stream);
   add_number("shared_bytes", r.shared_bytes);

@@ -221,6 +221,11 @@ bool Decoder::is_wide(size_t operand, size_t element) {
   return r && r->bytes > 4;
 }
 
+bool Decoder::is_predicate(size_t operand) {
+  const Register* r = find_register(name_of(operand));
+  return r && r->bytes == kPredicateBytes;
+}
+
 u32 Decoder::immediate(size_t operand) const {
   const auto value = parse_literal(name_of(operand));
   if (!value) fail(name_of(operand), " is not a number");

@@ -22,6 +22,7 @@ class Decoder {
   Slot slot(size_t operand, u32 bytes = 4, size_t element = 0);
   std::pair<Slot, bool> predicate(size_t operand);  // and whether it is negated
   bool is_wide(size_t operand, size_t element = 0);
+  bool is_predicate(size_t operand);
   Slot constant(u64 value, u32 bytes = 4);
   Slot scratch();  // 64 bits, valid within one statement
   u32 immediate(size_t operand) const;

@@ -35,6 +35,7 @@ struct Counters {
   u64 barriers = 0;           // of blocks and of clusters, once each time one opens
   u64 widest_in_flight = 0;   // the most cp.async bytes that one block had outstanding
   u64 widest_prefetched = 0;  // the most bytes by which one block's prefetches were ahead of its reads
+  bool starts_dependents = false;
 };
 
 // Runs the launch to its end, or throws a Fault. Not reentrant.

@@ -45,10 +45,10 @@ Step load_param(Warp& w, const Instr& in, Mask lanes) {
   return Step::Next;
 }
 
-template <class T, int N>
+template <class T, int N, Use kUse = Use::Write>
 Step store(Warp& w, const Instr& in, Mask lanes) {
   constexpr u32 kBytes = N * sizeof(T);
-  const Access access(w, in, {in.space, in.address, Use::Write, kBytes, kBytes}, lanes);
+  const Access access(w, in, {in.space, in.address, kUse, kBytes, kBytes}, lanes);
   const u32* rows[N];
   for (int i = 0; i < N; i++) rows[i] = w[in.r[i]];
   T values[kLanes][N];
@@ -118,7 +118,9 @@ void decode_transfer(Decoder& d) {
   const Space space = d.take_space();
   d.take_any({"weak", "volatile", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1::evict_first", "L1::evict_last",
               "L1::no_allocate", "L2::64B", "L2::128B", "L2::256B"});
-  Instr& in = d.emit(transfer(loads, space, n, type));
+  const bool relaxed =
+      !loads && space == Space::Global && n == 1 && type == "b32" && d.take("relaxed") && d.take("sys");
+  Instr& in = d.emit(relaxed ? store<u32, 1, Use::RelaxedWrite> : transfer(loads, space, n, type));
   in.space = space;
   in.address = d.address(1 - data);
   for (int i = 0; i < n; i++) {

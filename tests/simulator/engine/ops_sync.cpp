@@ -115,6 +115,11 @@ Step wait_for_earlier_grid(Warp& w, const Instr&, Mask lanes) {
   return Step::Next;
 }
 
+Step start_dependents(Warp& w, const Instr&, Mask) {
+  w.launch->counters.starts_dependents = true;
+  return Step::Next;
+}
+
 void decode_shuffle(Decoder& d) {
   const Handler run = d.take("up")     ? shuffle<Shuffle::Up>
                       : d.take("down") ? shuffle<Shuffle::Down>
@@ -162,7 +167,7 @@ void decode_sync(Decoder& d) {
     d.kernel().waits_for_earlier_grid = true;
     d.emit(wait_for_earlier_grid);
   } else if (d.is("griddepcontrol") && d.take("launch_dependents")) {
-    d.emit(just<Step::Next>);
+    d.emit(start_dependents);
   }
 }
 

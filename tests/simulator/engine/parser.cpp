@@ -96,7 +96,8 @@ class Lexer {
 };
 
 u32 type_bytes(Name type) {
-  if (type == ".pred" || type.ends_with("x2")) return 4;
+  if (type == ".pred") return kPredicateBytes;
+  if (type.ends_with("x2")) return 4;
   const size_t digits = type.find_first_of("0123456789");
   if (digits == type.npos || type[1] == 'v') fail("unsupported type ", type);
   return parse_literal(type.substr(digits)).value() / 8;

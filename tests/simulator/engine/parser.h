@@ -6,6 +6,8 @@
 
 namespace simulator {
 
+constexpr u32 kPredicateBytes = 1;
+
 using Name = std::string_view;
 
 struct Operand {
