@@ -12,6 +12,7 @@ DEFAULT_ARCHITECTURES = (75, 80, 90, 100, 120)
 
 # The source differs only between these three; ptxas makes each later card's code from the nearest below it.
 PTX_TARGETS = (75, 80, 90)
+_FIRST_WITH_FP8 = 89
 
 _FAMILIES = {
     "maxwell": [50, 52],
@@ -54,8 +55,8 @@ def parse_architectures(text: str, toolkit: Toolkit) -> list[int]:
     return chosen
 
 
-def _ptx_target(architecture: int) -> int:
-    return max(target for target in PTX_TARGETS if target <= architecture)
+def _ptx_target(architecture: int, targets: tuple[int, ...] = PTX_TARGETS) -> int:
+    return max(target for target in targets if target <= architecture)
 
 
 def choose_architectures(toolkit: Toolkit) -> list[int]:
@@ -68,9 +69,13 @@ def choose_architectures(toolkit: Toolkit) -> list[int]:
     return [number for number in DEFAULT_ARCHITECTURES if number in toolkit.architectures]
 
 
-def gencode_flags(architectures: list[int]) -> list[str]:
+def gencode_flags(architectures: list[int], *, fp8: bool = False) -> list[str]:
+    """With `fp8`, sm_89 gets code of its own, since the sm_80 code that it would run converts in software."""
+    targets: tuple[int, ...] = PTX_TARGETS
+    if fp8 and any(80 <= number <= _FIRST_WITH_FP8 for number in architectures):
+        architectures, targets = sorted({*architectures, _FIRST_WITH_FP8}), (*targets, _FIRST_WITH_FP8)
     flags = []
-    for target in sorted(set(map(_ptx_target, architectures))):
-        codes = [f"sm_{number}" for number in architectures if _ptx_target(number) == target] + [f"compute_{target}"]
-        flags.append(f"-gencode=arch=compute_{target},code=[{','.join(codes)}]")
+    for target in sorted({_ptx_target(number, targets) for number in architectures}):
+        codes = [f"sm_{number}" for number in architectures if _ptx_target(number, targets) == target]
+        flags.append(f"-gencode=arch=compute_{target},code=[{','.join(codes)},compute_{target}]")
     return flags

@@ -66,13 +66,15 @@ def _compile_cpu(ninja: NinjaFile) -> list[str]:
 
 def _compile_cuda(ninja: NinjaFile, cuda: CudaBuild) -> list[str]:
     nvcc = [*cuda.toolkit.command(), *_COMMON_FLAGS, f"-Xcompiler={','.join(_HOST_FLAGS)}"]
-    nvcc += gencode_flags(cuda.architectures)
     nvcc += ["-fmad=false"]  # else ptxas may contract two kernels differently, and a row's bits would differ
     nvcc += ["--no-compress"]  # the simulator reads the PTX of these same objects, and a wheel is zipped anyway
-    nvcc += [f"--threads={max(1, job_count() // 3)}"]  # three files take nearly all of the time
+    nvcc += [f"--threads={max(1, job_count() // 6)}"]  # six files take nearly all of the time
     names = " ".join(f"sm_{number}" for number in cuda.architectures)
     host = _host_command("-isystem", str(cuda.toolkit.include), f'-DFUSED_NORM_ARCHITECTURES="{names}"')
-    steps = [(source, nvcc) for source in _sources("cuda/kernels/*.cu")]
+    steps = [
+        (source, [*nvcc, *gencode_flags(cuda.architectures, fp8=source.stem.endswith("fp8"))])
+        for source in _sources("cuda/kernels/*.cu")
+    ]
     steps += [(source, host) for source in _sources("cuda/*.cpp") if source.stem != "absent"]
     return [ninja.compile(source, f"cuda/{source.stem}.o", command) for source, command in steps]
 

@@ -9,109 +9,161 @@
 namespace fused_norm::cuda {
 namespace {
 
-int bytes_of(const Rows& rows) { return rows.data ? size_of(rows.dtype) : 0; }
+using Tensors = std::initializer_list<const Rows*>;
 
-// Taking another kernel for a misaligned tensor would let an address change the bits, so the caller copies it instead.
-void require_aligned(const Kernel& kernel, const Problem& problem, std::initializer_list<const Rows*> tensors) {
-  if (!kernel.vector) return;
-  const auto require = [&](const void* data, int64_t strides, DType dtype) {
-    const int access = std::min(kAccessBytes, kernel.pack * size_of(dtype));
+int bytes_per_column(Tensors tensors) {
+  int bytes = 0;
+  for (const Rows* rows : tensors) bytes += rows->data ? size_of(rows->dtype) : 0;
+  return bytes;
+}
+
+// The elements that fill one access of the widest dtype, or fewer if they do not divide the width. Taking a smaller
+// pack for a misaligned tensor would let an address change the bits, so that is refused and the caller copies it.
+int choose_pack(const Problem& problem, Tensors tensors) {
+  const auto is_fp32 = [](const Rows* rows) { return rows->data && rows->dtype == DType::kFloat32; };
+  if (problem.width % 4) return 1;
+  const int pack = problem.width % 8 || std::any_of(tensors.begin(), tensors.end(), is_fp32) ? 4 : 8;
+  const auto require_aligned = [&](const void* data, int64_t strides, DType dtype) {
+    const int access = std::min(kAccessBytes, pack * size_of(dtype));
     if ((reinterpret_cast<uintptr_t>(data) | strides) & (access - 1))
       throw Refusal("a tensor is not aligned to 16 bytes");
   };
-  for (const Rows* rows : tensors) require(rows->data, rows->stride | rows->jump, rows->dtype);
-  for (const Vector* vector : {&problem.weight, &problem.bias}) require(vector->data, 0, vector->dtype);
+  for (const Rows* rows : tensors) require_aligned(rows->data, rows->stride | rows->jump, rows->dtype);
+  for (const Vector* vector : {&problem.weight, &problem.bias}) require_aligned(vector->data, 0, vector->dtype);
+  return pack;
 }
 
-// A kernel with a row loop, planned for one call.
+bool has_simple_rows(const Problem& problem, Tensors tensors) {
+  const auto is_simple = [](const Rows* rows) { return !rows->inner_rows && rows->stride <= UINT32_MAX; };
+  return problem.rows <= INT32_MAX && std::all_of(tensors.begin(), tensors.end(), is_simple);
+}
+
+Kernel find_kernel(const ForwardArgs& args, Needs needs) {
+  if (args.output.dtype == DType::kFloat8) return fp8_forward_kernel(args, needs);
+  const Kernel lean = args.residual_out.data ? add_forward_kernel(args, needs) : plain_forward_kernel(args, needs);
+  return lean ? lean : general_forward_kernel(args, needs);
+}
+
+Kernel find_kernel(const BackwardArgs& args, Needs needs) {
+  const Kernel lean = lean_backward_kernel(args, needs);
+  return lean ? lean : general_backward_kernel(args, needs);
+}
+
+// The forward or the backward kernel, planned for one call.
 class RowKernel {
  public:
-  RowKernel(const Kernel& kernel, const Problem& problem, const Demand& demand, int device, const Tuning& tuning)
-      : loaded_(kernel.function, device), tuning_(tuning), rows_(problem.rows) {
-    plan_ = plan_block(kernel, loaded_.registers(), demand, loaded_.card(), tuning);
-    geometry_ = {1, plan_.slices, plan_.row_threads, plan_.block_rows, plan_.shared_bytes, plan_.cluster};
-    int resident = loaded_.resident(geometry_);
-    if (resident == 0) {  // a part of a card may have no room for the cluster; separate launches give the same bits
-      geometry_.cluster = false;
-      resident = loaded_.resident(geometry_);
-    }
-    geometry_.blocks_x = plan_grid(plan_, problem, demand.backward, resident, loaded_.card(), tuning);
+  template <typename Args>
+  RowKernel(const Args& args, const Demand& demand, bool simple_rows, const Device& device, const Tuning& tuning)
+      : device_(device), tuning_(tuning), rows_(args.rows), plan_(plan_row(args.width, demand, device.info(), tuning)) {
+    if (plan_for(args, demand, simple_rows)) return;
+    plan_.geometry.cluster = false;  // a part of a card may have no room for one; separate launches give the same bits
+    plan_for(args, demand, simple_rows);
   }
 
-  int blocks() const { return geometry_.blocks_x; }
+  int blocks() const { return plan_.geometry.blocks_x; }
 
   // The workspace in which slices meet, for a kernel that reduces each row `reductions` times.
   int64_t partial_floats(int reductions) const {
-    return plan_.slices > 1 && !geometry_.cluster ? reductions * rows_ * plan_.slices * kPartialFloats : 0;
+    return relaunches() ? reductions * rows_ * plan_.geometry.blocks_y * kPartialFloats : 0;
   }
 
+  // `has_dependent` says whether the call launches another kernel after these.
   template <typename Launch>
-  void launch(Launch& launch, int reductions, float* partials, uintptr_t stream) const {
+  void launch(Launch& launch, int reductions, float* partials, bool has_dependent, uintptr_t stream) const {
     Layout& layout = launch.layout = plan_.layout;
     layout.partials = partial_floats(reductions) ? partials : nullptr;
     do {
       layout.last_launch = !layout.partials || layout.finished_reductions == reductions;
-      loaded_.launch(geometry_, &launch, stream, tuning_);
+      layout.has_dependent = has_dependent || !layout.last_launch;
+      device_.launch(function_, plan_.geometry, &launch, stream, tuning_);
       ++layout.finished_reductions;
     } while (!layout.last_launch);
   }
 
  private:
-  LoadedKernel loaded_;
+  bool relaunches() const { return plan_.geometry.blocks_y > 1 && !plan_.geometry.cluster; }
+
+  // Returns false if the device cannot place the cluster.
+  template <typename Args>
+  bool plan_for(const Args& args, const Demand& demand, bool simple_rows) {
+    const DeviceInfo& info = device_.info();
+    const bool one_shot = !demand.backward && takes_one_shot(plan_, args, info, tuning_);
+    function_ = find_kernel(args, {demand.pack, one_shot, relaunches(), simple_rows});
+    if (one_shot) {
+      plan_one_shot(plan_, rows_, info, tuning_);
+      return !plan_.geometry.cluster || device_.resident(function_, plan_.geometry) > 0;
+    }
+    // The grid sets the order of the parameter gradients' sums. Backward takes the grid of the instance for simple
+    // rows, so that strides change no bit of those either.
+    const Kernel model =
+        demand.backward && !simple_rows ? find_kernel(args, {demand.pack, false, relaunches(), true}) : function_;
+    device_.load(function_);
+    plan_block(plan_, rows_, device_.load(model), demand, info, tuning_);
+    const int resident = device_.resident(model, plan_.geometry);
+    if (resident > 0) plan_grid(plan_, args, demand.backward, resident, tuning_);
+    return resident > 0;
+  }
+
+  const Device& device_;
   Tuning tuning_;
   int64_t rows_;
   Plan plan_;
-  Geometry geometry_;
+  Kernel function_ = nullptr;
 };
 
-int parameter_bytes(const Problem& problem) { return static_cast<int>(sizeof(float)) * (problem.bias.data ? 2 : 1); }
-
-void finalize(const BackwardLaunch& done, int partial_rows, int device, uintptr_t stream, const Tuning& tuning) {
-  FinalizeLaunch launch{{}, {}, partial_rows, done.args.width};
+void finalize(const BackwardLaunch& done, int partial_rows, const Device& device, uintptr_t stream,
+              const Tuning& tuning) {
+  const ColumnSum all[] = {{done.weight_partials, done.args.grad_weight}, {done.bias_partials, done.args.grad_bias}};
+  static_assert(std::size(all) == kMaxColumnSums, "the launch has room for every parameter");
+  FinalizeLaunch launch{{}, partial_rows, done.args.width};
   int count = 0;
-  for (const auto& [result, partials] :
-       {std::pair(done.args.grad_weight, done.weight_partials), std::pair(done.args.grad_bias, done.bias_partials)}) {
-    if (!result.data) continue;
-    launch.partials[count] = partials;
-    launch.results[count++] = result;
-  }
+  for (const ColumnSum& sum : all)
+    if (sum.result.data) launch.sums[count++] = sum;
   if (count == 0) return;
   const int block_rows = std::clamp((partial_rows + kFinalizeLoads - 1) / kFinalizeLoads, 1, kFinalizeRows);
   const Geometry geometry{(launch.width + kWarp - 1) / kWarp, count, kWarp, block_rows, 0, false};
-  LoadedKernel(finalize_kernel(), device).launch(geometry, &launch, stream, tuning);
+  device.launch(finalize_kernel(), geometry, &launch, stream, tuning);
 }
 
 }  // namespace
 
-int64_t run(const ForwardArgs& args, Workspace workspace, int device, uintptr_t stream) {
-  const Kernel kernel = args.output.dtype == DType::kFloat8 ? forward_fp8_kernel(args) : forward_kernel(args);
-  require_aligned(kernel, args, {&args.input, &args.residual, &args.output, &args.residual_out});
-
+int64_t run(const ForwardArgs& args, Workspace workspace, int ordinal, uintptr_t stream) {
+  const Tensors tensors = {&args.input, &args.residual, &args.output, &args.residual_out};
+  const int pack = choose_pack(args, tensors);
   // Room is kept for a residual even without one, so that the fused and the unfused add share slices and so bits.
-  const int input_bytes = bytes_of(args.input);
-  const Demand demand{args.width, parameter_bytes(args), input_bytes + bytes_of(args.residual),
-                      input_bytes + std::max(input_bytes, bytes_of(args.residual_out)), false};
-  const RowKernel planned(kernel, args, demand, device, current_tuning());
+  const int streamed = bytes_per_column({&args.input, &args.residual});
+  const int reserved =
+      std::max({streamed, 2 * size_of(args.input.dtype), bytes_per_column({&args.input, &args.residual_out})});
+  const Demand demand{pack, forward_elements(pack), stages_bias(args), streamed, reserved, false};
+
+  const Device device(ordinal);
+  const RowKernel planned(args, demand, has_simple_rows(args, tensors), device, current_tuning());
   const int reductions = args.row_scales ? 2 : 1;
   if (const int64_t needed = planned.partial_floats(reductions); needed > workspace.floats) return needed;
   ForwardLaunch launch{args, {}};
-  planned.launch(launch, reductions, workspace.data, stream);
+  planned.launch(launch, reductions, workspace.data, false, stream);
   return 0;
 }
 
-int64_t run(const BackwardArgs& args, Workspace workspace, int device, uintptr_t stream) {
+int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr_t stream) {
   const Tuning tuning = current_tuning();
-  BackwardLaunch launch{args, {}, nullptr, nullptr};
+  const Device device(ordinal);
+  BackwardLaunch launch{given, {}, nullptr, nullptr};
+  BackwardArgs& args = launch.args;
   if (args.rows == 0) {
     finalize(launch, 0, device, stream, tuning);
     return 0;
   }
-  const Kernel kernel = backward_kernel(args);
-  require_aligned(kernel, args,
-                  {&args.grad_output, &args.grad_residual_out, &args.saved, &args.grad_input, &args.grad_residual});
+  // Without dropout the two gradients are equal, and the lean instances know a lone one as the input's.
+  if (!args.grad_input.data && !args.dropout.seed) std::swap(args.grad_input, args.grad_residual);
 
-  const int streamed = bytes_of(args.grad_output) + bytes_of(args.saved) + bytes_of(args.grad_residual_out);
-  const RowKernel planned(kernel, args, {args.width, parameter_bytes(args), streamed, streamed, true}, device, tuning);
+  const Tensors tensors = {&args.grad_output, &args.grad_residual_out, &args.saved, &args.grad_input,
+                           &args.grad_residual};
+  const int pack = choose_pack(args, tensors);
+  const int streamed = bytes_per_column({&args.grad_output, &args.saved, &args.grad_residual_out});
+  const Demand demand{pack, kBackwardElements, args.bias.data ? 2 : 1, streamed, streamed, true};
+  const RowKernel planned(args, demand, has_simple_rows(args, tensors), device, tuning);
+
   const int reductions = args.grad_input.data || args.grad_residual.data;
   int64_t needed = planned.partial_floats(reductions);
   const auto reserve = [&](const Vector& result) {
@@ -122,7 +174,7 @@ int64_t run(const BackwardArgs& args, Workspace workspace, int device, uintptr_t
   launch.weight_partials = reserve(args.grad_weight);
   launch.bias_partials = reserve(args.grad_bias);
   if (needed > workspace.floats) return needed;
-  planned.launch(launch, reductions, workspace.data, stream);
+  planned.launch(launch, reductions, workspace.data, launch.weight_partials || launch.bias_partials, stream);
   finalize(launch, planned.blocks(), device, stream, tuning);
   return 0;
 }

@@ -3,36 +3,49 @@
 // A block is blockDim.y rows side by side, of blockDim.x threads each. A row too wide for that is cut into slices, one
 // for each blockIdx.y. device/tile.cuh says which columns a thread owns.
 //
-// Dynamic shared memory holds the scale, the bias if there is one, and from `ring_offset` on `depth` stages of rows
-// that are on their way in.
+// A looping kernel's dynamic shared memory holds the parameters that it stages, and from `ring_offset` on `depth`
+// stages of rows that are on their way in. The one-shot kernel has none.
 #pragma once
 #include "args.h"
 
 namespace fused_norm::cuda {
 
 constexpr int kWarp = 32;
-constexpr int kMaxThreads = 512;               // leaves each 128 registers
+constexpr int kMaxThreads = 512;               // on a row; a block of that many leaves each 128 registers
+constexpr int kMaxSubwarps = 32;               // in a block whose rows have more than one each
 constexpr int kMaxCluster = 8;                 // the portable limit
 constexpr int kFirstCudaWithClusters = 12010;  // 12.0 has them, but not st.async
-constexpr int kMaxDepth = 4;
+constexpr int kMaxDepth = 3;
+constexpr int kMaxRowStep = 1 << 28;  // so that a 32-bit row index cannot wrap while the ring looks ahead
 constexpr int kAccessBytes = 16;
 constexpr int kSlotLanes = 8;             // threads whose 16-byte accesses cover the banks once
-constexpr int kStaticSharedBytes = 1024;  // the most that a kernel declares
+constexpr int kStaticSharedBytes = 2048;  // the most that a kernel declares
 constexpr int kPartialFloats = 4;         // of one slice's share of a row's reduction
+
+// The elements of a row that one thread holds. A pack of 1 needs a register for each address, and so gets fewer.
+constexpr int forward_elements(int pack) { return pack > 1 ? 32 : 16; }
+constexpr int kBackwardElements = 16;
+
+// LayerNorm without a bias adds zeros, so that it needs no instance of its own.
+inline bool stages_bias(const ForwardArgs& args) { return args.norm == Norm::kLayer || args.bias.data; }
 
 struct Layout {
   int slice_width;
-  int packs;  // the most that a thread owns
+  float inverse_width;  // of the whole row
+
+  // A row's threads form `subwarps` runs of `subwarp_lanes`, a power of two. Each run reduces by shuffles.
+  int subwarp_lanes, subwarps;
+
   int depth;
   uint32_t ring_offset, stage_bytes;
-
-  // Block b takes rows [b * block_stride, b * block_stride + block_span), blockDim.y of every `row_step`.
-  int64_t block_stride, block_span, row_step;
+  uint32_t row_step;  // the rows of the whole grid: a looping block takes blockDim.y of every so many
 
   // Slices that are not a cluster meet here: [reduction][row][slice]. Each launch but the last adds one reduction.
   float* partials;
   int finished_reductions;
   bool last_launch;
+
+  bool has_dependent;  // the same call launches another kernel after this one
 };
 
 struct ForwardLaunch {
@@ -46,13 +59,18 @@ struct BackwardLaunch {
   float *weight_partials, *bias_partials;  // a row for each blockIdx.x; null if that gradient is not wanted
 };
 
-// blockIdx.y chooses which of the two to sum.
+// A parameter's gradient, and the partial rows that add up to it.
+struct ColumnSum {
+  const float* partials;
+  Vector result;
+};
+
+constexpr int kMaxColumnSums = 2;
 struct FinalizeLaunch {
-  const float* partials[2];
-  Vector results[2];
+  ColumnSum sums[kMaxColumnSums];  // one for each blockIdx.y
   int partial_rows, width;
 };
-constexpr int kFinalizeRows = 32;  // the most blockDim.y; blockDim.x is a warp
-constexpr int kFinalizeLoads = 4;  // that a thread has in flight
+constexpr int kFinalizeRows = 32;   // the most blockDim.y; blockDim.x is a warp
+constexpr int kFinalizeLoads = 16;  // that a thread has in flight
 
 }  // namespace fused_norm::cuda

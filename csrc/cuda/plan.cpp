@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kQuarters = 4, kRegistersPerQuarter = 16384;          // of an SM; a warp's registers lie in one
 constexpr int kSharedPerBlockOverhead = kStaticSharedBytes + 1024;  // the driver keeps 1 KB of each block's
+constexpr int kFloatBytes = sizeof(float);
 
 template <typename T>
 constexpr T ceil_div(T n, T divisor) {
@@ -21,111 +22,154 @@ int power_of_two_at_least(int n) {
 }
 
 // Per SM: memory's latency times its bandwidth. sm_90 has the H200's figure, the larger of its two cards'.
-int bytes_in_flight_target(const Card& card) {
-  return 1024 * (card.capability / 10 == 10 ? 64 : card.capability == 90 ? 48 : 16);
+int bytes_in_flight_target(const DeviceInfo& device) {
+  return 1024 * (device.capability / 10 == 10 ? 64 : device.capability == 90 ? 48 : 16);
 }
 
-bool has_ring(const Kernel& kernel, const Card& card) { return kernel.vector && card.code >= 80; }
+bool has_ring(const Demand& demand, const DeviceInfo& device) { return demand.pack > 1 && device.code >= 80; }
+bool has_clusters(const DeviceInfo& device) { return device.has_clusters && device.code >= 90; }
 
-// Equal slices, each as wide as a block's threads and shared memory allow.
-void cut_slices(Plan& plan, const Kernel& kernel, int packs, const Demand& demand, const Card& card,
-                const Tuning& tuning) {
-  const int per_warp = kWarp * packs * kernel.pack;
-  const int column_bytes = demand.parameter_bytes + (has_ring(kernel, card) ? demand.reserved_bytes : 0);
-  const int fits = (card.shared_per_block - kStaticSharedBytes) / column_bytes;
-  const int widest = std::min({kMaxThreads / kWarp, fits / per_warp, tuning.max_slice / per_warp}) * per_warp;
-  plan.slices = ceil_div(demand.width, widest);
-  plan.layout.slice_width = plan.slices == 1 ? demand.width : round_up(ceil_div(demand.width, plan.slices), per_warp);
-  plan.cluster =
-      plan.slices > 1 && plan.slices <= kMaxCluster && card.has_clusters && card.code >= 90 && tuning.clusters;
+// The time that a row takes an SM if a cluster of `slices` shares it, in arbitrary units. Idle lanes cost as much as
+// busy ones, and the fewer warps an SM holds, the less of each reduction's latency they hide. A block that is alone
+// hides least. The constants are estimates.
+double cluster_cost(int row_warps, int slices, const Demand& demand) {
+  const int warps = ceil_div(row_warps, slices), blocks = (demand.backward ? 20 : 16) / warps;
+  return slices * warps * (1 + 10.0 / (blocks * warps - (blocks == 1 ? 2 : 0)));
 }
 
-// A power of two up to a warp, so that shuffles can reduce a row, and whole warps beyond.
-int count_row_threads(const Kernel& kernel, int packs, int slice_width, const Tuning& tuning) {
-  const int needed = ceil_div(slice_width, packs * kernel.pack);
-  if (needed > kWarp) return round_up(needed, kWarp);
-  const int coalesced =
-      kernel.vector ? std::min(tuning.narrow_threads, slice_width / kernel.pack) : std::min(kWarp, slice_width);
-  return power_of_two_at_least(std::max(needed, coalesced));
+// The warps of each of a row's equal slices. A row that one block's threads and shared memory can hold is not cut.
+int count_slice_warps(int row_warps, const Demand& demand, const DeviceInfo& device, const Tuning& tuning) {
+  const int per_warp = kWarp * demand.elements;
+  const int column_bytes = demand.parameters * kFloatBytes + (has_ring(demand, device) ? demand.reserved_bytes : 0);
+  const int fits = (device.shared_per_block - kStaticSharedBytes) / std::max(column_bytes, 1);
+  const int fewest = ceil_div(row_warps, std::min({kMaxThreads / kWarp, fits / per_warp, tuning.max_slice / per_warp}));
+  if (fewest == 1 || fewest > kMaxCluster || !has_clusters(device)) return ceil_div(row_warps, fewest);
+
+  int best = kMaxCluster;
+  for (int slices : {5, 4, 3, 2}) {  // clusters of 6 or 7 would strand SMs, which come in groups of 16 or 18
+    if (slices >= fewest && cluster_cost(row_warps, slices, demand) <= cluster_cost(row_warps, best, demand))
+      best = slices;
+  }
+  return std::max(ceil_div(row_warps, best), 2);  // the exchange relies on the barrier between a slice's warps
 }
 
-void size_shared(Plan& plan, const Kernel& kernel, const Demand& demand, const Card& card) {
+// A power of two up to 8, and then whole subwarps of the widest kind that leaves few lanes idle.
+int count_row_threads(int width, const Demand& demand, const Tuning& tuning) {
+  const int needed = ceil_div(width, demand.elements);
+  const int coalesced = std::min(demand.pack > 1 ? tuning.narrow_threads : 16, width / demand.pack);
+  const int threads = std::max(needed, power_of_two_at_least(coalesced));
+  return threads <= 8 ? power_of_two_at_least(threads)
+                      : round_up(threads, threads <= 64    ? 8
+                                          : threads <= 128 ? 16
+                                                           : kWarp);
+}
+
+// The rows of a block: whole warps, about `threads` in all, and fewer if SMs would otherwise have no block.
+int count_block_rows(const Plan& plan, int threads, int64_t rows, const DeviceInfo& device) {
+  if (plan.geometry.blocks_y > 1) return 1;
+  const int unit = kWarp / plan.layout.subwarp_lanes;
+  int64_t most =
+      std::min<int64_t>(threads / plan.geometry.threads_x, unit * ceil_div<int64_t>(rows, device.sm_count * unit));
+  if (plan.layout.subwarps > 1) most = std::min<int64_t>(most, kMaxSubwarps / plan.layout.subwarps);
+  return std::max(static_cast<int>(most) / unit, 1) * unit;
+}
+
+void size_shared(Plan& plan, const Demand& demand, const DeviceInfo& device) {
   Layout& layout = plan.layout;
-  const int per_thread = layout.packs * kernel.pack, threads = plan.row_threads * plan.block_rows;
-  layout.ring_offset = round_up(plan.row_threads, kSlotLanes) * per_thread * demand.parameter_bytes;
-  layout.stage_bytes = has_ring(kernel, card) ? threads * per_thread * demand.streamed_bytes : 0;
+  Geometry& geometry = plan.geometry;
+  const int elements = geometry.threads_x * geometry.threads_y * demand.elements;
+  layout.ring_offset = round_up(geometry.threads_x, kSlotLanes) * demand.elements * demand.parameters * kFloatBytes;
+  layout.stage_bytes = has_ring(demand, device) ? elements * demand.streamed_bytes : 0;
   // Backward's rows add up their parameter gradients in the ring's memory, once the ring is done with.
-  const uint32_t column_sums = demand.backward && plan.block_rows > 1 ? threads * per_thread * sizeof(float) : 0;
-  plan.shared_bytes = layout.ring_offset + std::max(layout.depth * layout.stage_bytes, column_sums);
+  const uint32_t column_sums = demand.backward && geometry.threads_y > 1 ? elements * kFloatBytes : 0;
+  geometry.shared_bytes = layout.ring_offset + std::max(layout.depth * layout.stage_bytes, column_sums);
 }
 
-bool fits(const Plan& plan, const Card& card) {
-  return static_cast<int>(plan.shared_bytes) + kStaticSharedBytes <= card.shared_per_block;
+bool fits(const Plan& plan, const DeviceInfo& device) {
+  return static_cast<int>(plan.geometry.shared_bytes) + kStaticSharedBytes <= device.shared_per_block;
 }
 
-int bytes_in_flight(const Plan& plan, int registers, const Demand& demand, const Card& card) {
-  const int threads = plan.row_threads * plan.block_rows;
+int blocks_per_sm(const Geometry& geometry, int registers, const DeviceInfo& device) {
+  const int threads = geometry.threads_x * geometry.threads_y;
   const int warps = kQuarters * (kRegistersPerQuarter / (round_up(registers, 8) * kWarp));
-  const int blocks = std::min({warps * kWarp / threads, card.threads_per_sm / threads,
-                               card.shared_per_sm / (static_cast<int>(plan.shared_bytes) + kSharedPerBlockOverhead)});
-  return blocks * plan.layout.depth * plan.block_rows * plan.layout.slice_width * demand.streamed_bytes;
+  return std::min({warps * kWarp / threads, device.threads_per_sm / threads,
+                   device.shared_per_sm / (static_cast<int>(geometry.shared_bytes) + kSharedPerBlockOverhead)});
 }
 
 // A stage stands empty from the time its row lands until the row is read, so the ring is sized for twice the target.
-// Without a ring, the depth is how many turns ahead rows are prefetched to L2.
-void deepen_ring(Plan& plan, const Kernel& kernel, int registers, const Demand& demand, const Card& card,
-                 const Tuning& tuning) {
+// Without a ring, the depth is how many iterations ahead rows are prefetched to L2.
+void deepen_ring(Plan& plan, int registers, const Demand& demand, const DeviceInfo& device, const Tuning& tuning) {
+  const auto bytes_in_flight = [&](const Plan& of) {
+    return blocks_per_sm(of.geometry, registers, device) * of.layout.depth * of.geometry.threads_y *
+           of.layout.slice_width * demand.streamed_bytes;
+  };
   Plan deeper = plan;
   while (++deeper.layout.depth <= (tuning.ring_depth ? tuning.ring_depth : kMaxDepth)) {
-    size_shared(deeper, kernel, demand, card);
-    if (!fits(deeper, card)) return;
-    const int so_far = bytes_in_flight(plan, registers, demand, card);
-    const bool enough = so_far >= 2 * bytes_in_flight_target(card) && plan.layout.depth > 1;
-    if (tuning.ring_depth || (!enough && bytes_in_flight(deeper, registers, demand, card) > so_far)) plan = deeper;
+    size_shared(deeper, demand, device);
+    if (!fits(deeper, device)) return;
+    const bool enough = bytes_in_flight(plan) >= 2 * bytes_in_flight_target(device) && plan.layout.depth > 1;
+    if (tuning.ring_depth || (!enough && bytes_in_flight(deeper) > bytes_in_flight(plan))) plan = deeper;
   }
 }
 
 }  // namespace
 
-Plan plan_block(const Kernel& kernel, int registers, const Demand& demand, const Card& card, const Tuning& tuning) {
-  Plan plan{};
-  const int packs = demand.backward ? kernel.packs : ceil_div(kernel.packs * tuning.forward_packs, 4);
-  cut_slices(plan, kernel, packs, demand, card, tuning);
-  plan.row_threads = count_row_threads(kernel, packs, plan.layout.slice_width, tuning);
-  plan.layout.packs = ceil_div(plan.layout.slice_width, plan.row_threads * kernel.pack);
-  plan.layout.depth = 1;
+Plan plan_row(int width, const Demand& demand, const DeviceInfo& device, const Tuning& tuning) {
+  const int per_warp = kWarp * demand.elements;
+  const int slice_warps = count_slice_warps(ceil_div(width, per_warp), demand, device, tuning);
+  const int slices = ceil_div(width, slice_warps * per_warp);
 
-  const int most_rows = plan.slices > 1 ? 1 : kMaxThreads / plan.row_threads;
-  int threads = demand.backward ? tuning.backward_threads : tuning.forward_threads;
-  do {
-    plan.block_rows = std::clamp(threads / plan.row_threads, 1, most_rows);
-    size_shared(plan, kernel, demand, card);
-    threads /= 2;
-  } while (!fits(plan, card) && threads >= kWarp);
-  deepen_ring(plan, kernel, registers, demand, card, tuning);
+  Plan plan{};
+  const int threads = slices > 1 ? slice_warps * kWarp : count_row_threads(width, demand, tuning);
+  plan.geometry.threads_x = threads;
+  plan.geometry.blocks_y = slices;
+  plan.geometry.cluster = slices > 1 && slices <= kMaxCluster && has_clusters(device) && tuning.clusters;
+  plan.layout.slice_width = std::min(width, slice_warps * per_warp);
+  plan.layout.inverse_width = 1.f / static_cast<float>(width);
+  plan.layout.subwarp_lanes = std::min(threads & -threads, kWarp);
+  plan.layout.subwarps = threads / plan.layout.subwarp_lanes;
   return plan;
 }
 
-int plan_grid(Plan& plan, const Problem& problem, bool backward, int resident, const Card& card, const Tuning& tuning) {
-  const int64_t turns = ceil_div<int64_t>(problem.rows, plan.block_rows);  // of the row loop, in all blocks together
-  const int64_t fewest = backward ? ceil_div(tuning.backward_min_rows, plan.block_rows) : 1;
-  const int64_t most = std::max<int64_t>(backward ? tuning.backward_tile : tuning.forward_tile, fewest);
+bool takes_one_shot(const Plan& plan, const Problem& problem, const DeviceInfo& device, const Tuning& tuning) {
+  const int64_t threads = problem.rows * plan.geometry.threads_x * plan.geometry.blocks_y;
+  if (problem.schedule == Schedule::kAuto) return threads <= int64_t{tuning.one_shot_threads} * device.sm_count;
+  const int64_t blocks = problem.rows / count_block_rows(plan, tuning.forward_threads, problem.rows, device);
+  return problem.schedule == Schedule::kNonPersistent && blocks < INT32_MAX;
+}
 
-  // Tiles let the hardware balance a long forward, if an SM has other blocks to run while one stages its parameters.
-  const bool tiles_pay = !backward && resident >= 3 * card.sm_count && turns >= 2 * most * resident;
-  Layout& layout = plan.layout;
-  if (problem.schedule == Schedule::kPersistent || (problem.schedule == Schedule::kAuto && !tiles_pay)) {
-    const int blocks = static_cast<int>(std::min<int64_t>(ceil_div(turns, fewest), resident));
-    layout.block_stride = plan.block_rows;
-    layout.block_span = problem.rows;
-    layout.row_step = int64_t{blocks} * plan.block_rows;
-    return blocks;
+void plan_one_shot(Plan& plan, int64_t rows, const DeviceInfo& device, const Tuning& tuning) {
+  plan.geometry.threads_y = count_block_rows(plan, tuning.forward_threads, rows, device);
+  plan.geometry.blocks_x = static_cast<int>(ceil_div<int64_t>(rows, plan.geometry.threads_y));
+}
+
+void plan_block(Plan& plan, int64_t rows, int registers, const Demand& demand, const DeviceInfo& device,
+                const Tuning& tuning) {
+  plan.layout.depth = 1;
+  int threads = demand.backward ? tuning.backward_threads : tuning.forward_threads;
+  do {
+    plan.geometry.threads_y = count_block_rows(plan, threads, rows, device);
+    size_shared(plan, demand, device);
+    threads /= 2;
+  } while (!fits(plan, device) && threads >= kWarp);
+  deepen_ring(plan, registers, demand, device, tuning);
+}
+
+void plan_grid(Plan& plan, const Problem& problem, bool backward, int resident, const Tuning& tuning) {
+  const int block_rows = plan.geometry.threads_y;
+  const int64_t iterations = ceil_div<int64_t>(problem.rows, block_rows);  // of all blocks together
+  int64_t blocks = std::min<int64_t>(iterations, resident);
+  if (backward) {
+    // A thread adds up its rows' parameter gradients one by one. With equal terms the error grows by 3/8 of a unit for
+    // each, so this many keep it within the rule of docs/numerics.md. It binds only where few blocks are resident.
+    int64_t longest = 64 + problem.rows / 64;
+    if (problem.schedule == Schedule::kNonPersistent) longest = std::min<int64_t>(longest, tuning.backward_tile);
+    const int64_t whole_waves = ceil_div(iterations, longest * resident) * resident;
+    const int64_t shortest = std::min<int64_t>(ceil_div(tuning.backward_min_rows, block_rows), longest);
+    blocks = std::min({whole_waves, ceil_div(iterations, shortest), int64_t{kMaxRowStep / block_rows}});
   }
-  const int64_t waves = ceil_div(turns, most * resident);  // tiles shrink so that the last wave is nearly full
-  const int64_t tile = std::max({ceil_div(turns, waves * resident), fewest, ceil_div<int64_t>(turns, INT32_MAX)});
-  layout.block_stride = layout.block_span = tile * plan.block_rows;
-  layout.row_step = plan.block_rows;
-  return static_cast<int>(ceil_div(turns, tile));
+  plan.geometry.blocks_x = static_cast<int>(blocks);
+  plan.layout.row_step = static_cast<uint32_t>(blocks * block_rows);
 }
 
 }  // namespace fused_norm::cuda

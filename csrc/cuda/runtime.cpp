@@ -77,52 +77,64 @@ std::string spell_version(int version) {
   return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
 }
 
+cudaFuncAttributes attributes_of(const void* function) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, function), "load a kernel");
+  return attributes;
+}
+
+DeviceInfo read_info(int device) {
+  DeviceInfo info{};
+  info.capability = capability_of(device);
+  info.code = attributes_of(finalize_kernel()).ptxVersion;
+  info.sm_count = attribute(cudaDevAttrMultiProcessorCount, device);
+  info.threads_per_sm = attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device);
+  info.shared_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
+  info.shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  info.has_clusters = CUDART_VERSION >= kFirstCudaWithClusters && attribute(cudaDevAttrClusterLaunch, device);
+  return info;
+}
+
 }  // namespace
 
-LoadedKernel::LoadedKernel(const void* function, int device) : function_(function), device_(device) {
-  check(make_current(device), "select the tensor's device");
-  facts_ = cached(std::pair(function, device), [&] { return load(); });
+Device::Device(int ordinal) : ordinal_(ordinal) {
+  check(make_current(ordinal), "select the tensor's device");
+  info_ = cached(ordinal, [&] { return read_info(ordinal); });
 }
 
-LoadedKernel::Facts LoadedKernel::load() const {
-  cudaFuncAttributes kernel{};
-  check(cudaFuncGetAttributes(&kernel, function_), "load a kernel");
-  Card card{};
-  card.capability = capability_of(device_);
-  card.code = kernel.ptxVersion;
-  card.sm_count = attribute(cudaDevAttrMultiProcessorCount, device_);
-  card.threads_per_sm = attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device_);
-  card.shared_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device_);
-  card.shared_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device_);
-  card.has_clusters = CUDART_VERSION >= kFirstCudaWithClusters && attribute(cudaDevAttrClusterLaunch, device_);
-  const int dynamic_bytes = card.shared_per_block - static_cast<int>(kernel.sharedSizeBytes);
-  check(cudaFuncSetAttribute(function_, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
-        "raise a kernel's shared memory limit");
-  return {card, std::max(kernel.numRegs, 1)};
+int Device::load(const void* function) const {
+  return cached(std::pair(function, ordinal_), [&] {
+    const cudaFuncAttributes kernel = attributes_of(function);
+    const int dynamic_bytes = info_.shared_per_block - static_cast<int>(kernel.sharedSizeBytes);
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
+          "raise a kernel's shared memory limit");
+    return std::max(kernel.numRegs, 1);
+  });
 }
 
-int LoadedKernel::resident(const Geometry& geometry) const {
+int Device::resident(const void* function, const Geometry& geometry) const {
   const int threads = geometry.threads_x * geometry.threads_y;
   return cached(
-      std::tuple(function_, device_, threads, geometry.shared_bytes, geometry.blocks_y, geometry.cluster), [&] {
+      std::tuple(function, ordinal_, threads, geometry.shared_bytes, geometry.blocks_y, geometry.cluster), [&] {
         int count = 0;
         if (geometry.cluster) {  // clusters cannot straddle groups of SMs, so fewer fit than their blocks would
-          check(cudaOccupancyMaxActiveClusters(&count, function_, LaunchConfig(geometry, 0, false).get()),
-                "count clusters");
+          Geometry one = geometry;
+          one.blocks_x = 1;
+          check(cudaOccupancyMaxActiveClusters(&count, function, LaunchConfig(one, 0, false).get()), "count clusters");
           return count;
         }
-        check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, function_, threads, geometry.shared_bytes),
+        check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, function, threads, geometry.shared_bytes),
               "count blocks");
-        return std::max(count * card().sm_count / geometry.blocks_y, 1);
+        return std::max(count * info_.sm_count / geometry.blocks_y, 1);
       });
 }
 
-void LoadedKernel::launch(const Geometry& geometry, const void* parameter, uintptr_t stream,
-                          const Tuning& tuning) const {
-  // Only code made for sm_90 or later waits for the kernel before it, whatever card it runs on.
-  const LaunchConfig config(geometry, stream, tuning.dependent_launch && card().code >= 90);
+void Device::launch(const void* function, const Geometry& geometry, const void* parameter, uintptr_t stream,
+                    const Tuning& tuning) const {
+  // Only code made for sm_90 or later waits for the kernel before it, whatever device it runs on.
+  const LaunchConfig config(geometry, stream, tuning.dependent_launch && info_.code >= 90);
   void* parameters[] = {const_cast<void*>(parameter)};
-  check(cudaLaunchKernelExC(config.get(), function_, parameters), "launch a kernel");
+  check(cudaLaunchKernelExC(config.get(), function, parameters), "launch a kernel");
 }
 
 std::string describe_build() { return "CUDA " + spell_version(CUDART_VERSION) + " for " FUSED_NORM_ARCHITECTURES; }

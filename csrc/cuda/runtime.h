@@ -5,36 +5,26 @@
 
 namespace fused_norm::cuda {
 
-struct Geometry {
-  int blocks_x, blocks_y, threads_x, threads_y;
-  uint32_t shared_bytes;
-  bool cluster;  // of all `blocks_y`
-};
-
-// A kernel on a device.
-class LoadedKernel {
+class Device {
  public:
-  // Makes `device` current.
-  LoadedKernel(const void* function, int device);
+  // Makes the device current.
+  explicit Device(int ordinal);
 
-  const Card& card() const { return facts_.card; }
-  int registers() const { return facts_.registers; }
+  const DeviceInfo& info() const { return info_; }
+
+  // Lets a kernel use all of a block's shared memory, and returns its registers per thread.
+  int load(const void* function) const;
 
   // How many blocks along x the device holds at once; 0 if it cannot place such a cluster.
-  int resident(const Geometry& geometry) const;
+  int resident(const void* function, const Geometry& geometry) const;
 
-  void launch(const Geometry& geometry, const void* parameter, uintptr_t stream, const Tuning& tuning) const;
+  // A kernel with dynamic shared memory must have been loaded.
+  void launch(const void* function, const Geometry& geometry, const void* parameter, uintptr_t stream,
+              const Tuning& tuning) const;
 
  private:
-  struct Facts {
-    Card card;
-    int registers;
-  };
-  Facts load() const;
-
-  const void* function_;
-  int device_;
-  Facts facts_;
+  int ordinal_;
+  DeviceInfo info_;
 };
 
 }  // namespace fused_norm::cuda

@@ -18,10 +18,9 @@ constexpr Setting kSettings[] = {
     {"forward_threads", &Tuning::forward_threads, kWarp, kMaxThreads, true},
     {"backward_threads", &Tuning::backward_threads, kWarp, kMaxThreads, true},
     {"narrow_threads", &Tuning::narrow_threads, 1, kWarp, true},
-    {"forward_packs", &Tuning::forward_packs, 1, 4, true},
     {"max_slice", &Tuning::max_slice, 4096, 16384, false},  // a slice must be wider than a warp
     {"ring_depth", &Tuning::ring_depth, 0, kMaxDepth, false},
-    {"forward_tile", &Tuning::forward_tile, 1, 1024, false},
+    {"one_shot_threads", &Tuning::one_shot_threads, 0, 1 << 20, false},
     {"backward_tile", &Tuning::backward_tile, 1, 1024, false},
     {"backward_min_rows", &Tuning::backward_min_rows, 1, 1024, false},
     {"clusters", &Tuning::clusters, 0, 1, false},

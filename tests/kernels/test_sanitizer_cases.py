@@ -28,7 +28,7 @@ def test_a_cluster_loops_over_many_rows(cuda):
     make_case(cuda, "layer", (400 if cuda.device == "cuda" else 6, 16392), persistent=True).check()
 
 
-@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+@pytest.mark.parametrize("depth", [1, 2, 3])
 def test_each_ring_depth_wraps_over_many_rows(cuda, depth):
     """Enough rows that each block of a real card runs more iterations than its ring has stages."""
     rows = 6000 if cuda.device == "cuda" else 90

@@ -115,11 +115,9 @@ OVERRIDES = [
     {"forward_threads": 32, "backward_threads": 32},
     {"narrow_threads": 1},
     {"narrow_threads": 32},
-    {"forward_packs": 1},
-    {"forward_packs": 2},
     {"max_slice": 4096},
-    *({"ring_depth": depth} for depth in (1, 2, 3, 4)),
-    {"forward_tile": 1, "backward_tile": 1, "backward_min_rows": 1},
+    *({"ring_depth": depth} for depth in (1, 2, 3)),
+    {"one_shot_threads": 0, "backward_tile": 1, "backward_min_rows": 1},
     {"backward_min_rows": 64},
     {"clusters": 0, "dependent_launch": 0},
 ]

@@ -6,18 +6,17 @@
 namespace fused_norm::cuda {
 
 template <typename Tile>
-FUSED_NORM_DEVICE void drop_out(typename Tile::Values& values, const Tile& tile, int64_t row, const Dropout& dropout) {
-  static_assert(Tile::kPack * Tile::kPacks <= 32, "a word holds the thread's mask");
-  constexpr int kRun = Tile::kVector ? Tile::kPack : 1;  // elements that one draw serves
+FUSED_NORM_DEVICE void drop_out(typename Tile::Values& x, const Tile& tile, int64_t row, const Dropout& dropout) {
+  static_assert(Tile::kElements <= 32, "a word holds the thread's mask");
   const uint64_t seed = *dropout.seed;
   uint32_t kept = 0;
 #pragma unroll 1
-  for (int i = 0; i < Tile::kPack * Tile::kPacks && tile.has(i / Tile::kPack); i += kRun) {
-    const uint32_t column = tile.column(i / Tile::kPack, i % Tile::kPack);
+  for (int k = 0; tile.has(k); ++k) {
+    const uint32_t column = tile.column(k);
     const uint32_t draw = kept_columns(seed, row, column / kColumnsPerDraw, dropout.threshold);
-    kept |= (draw >> column % kColumnsPerDraw & ((1u << kRun) - 1)) << i;
+    kept |= (draw >> column % kColumnsPerDraw & ((1u << Tile::kPack) - 1)) << k * Tile::kPack;
   }
-  tile.for_each([&](int k, int j) { values[k][j] *= kept >> (k * Tile::kPack + j) & 1 ? dropout.factor : 0.f; });
+  unrolled<Tile::kElements>([&](int i) { x[i] *= kept >> i & 1 ? dropout.factor : 0.f; });
 }
 
 }  // namespace fused_norm::cuda

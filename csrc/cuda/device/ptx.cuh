@@ -19,13 +19,18 @@ namespace fused_norm::cuda::ptx {
 constexpr bool kHasAsyncCopies = FUSED_NORM_ARCH >= 800;
 constexpr bool kHasClusters = FUSED_NORM_ARCH >= 900 && CUDART_VERSION >= kFirstCudaWithClusters;
 
-// Hides where a value came from. nvcc would otherwise save its register by working it out again in every row.
-FUSED_NORM_DEVICE uint32_t kept(uint32_t value) {
+// Hides where a value came from. nvcc would otherwise save its register by working it out again where it is used.
+FUSED_NORM_DEVICE uint32_t keep_in_register(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
-FUSED_NORM_DEVICE int64_t kept(int64_t value) {
+FUSED_NORM_DEVICE float keep_in_register(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
+FUSED_NORM_DEVICE char* keep_in_register(char* value) {
   asm volatile("" : "+l"(value));
   return value;
 }
@@ -33,16 +38,12 @@ FUSED_NORM_DEVICE int64_t kept(int64_t value) {
 // A word of memory travels in a float register, whatever it holds, so that fp32 data needs no casts.
 using Word = float;
 
-FUSED_NORM_DEVICE float shuffle_xor(float value, uint32_t distance) {
-  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(distance));
-  return value;
-}
+FUSED_NORM_DEVICE float shuffle_xor(float value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
 
-template <int kDistance>
-FUSED_NORM_DEVICE float shuffle_xor(float value) {
-  float theirs;
-  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(theirs) : "f"(value), "n"(kDistance));
-  return theirs;
+// Within 1 ulp, of a normal number.
+FUSED_NORM_DEVICE float approximate_inverse(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
 }
 
 // Conversions. A pair has its first element in the low half.
@@ -90,7 +91,7 @@ FUSED_NORM_DEVICE Word to_bfloat16_pair(float first, float second) {
 
 // e4m3, in the low 16 bits: to nearest even, saturating at 448, NaN kept.
 FUSED_NORM_DEVICE uint32_t to_float8_pair(float first, float second) {
-#if FUSED_NORM_ARCH >= 900
+#if FUSED_NORM_ARCH >= 900 || (FUSED_NORM_ARCH == 890 && CUDART_VERSION >= 12010)
   uint16_t pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
   return pair;
@@ -106,65 +107,116 @@ FUSED_NORM_DEVICE uint32_t to_float8_pair(float first, float second) {
 #endif
 }
 
-// Global and shared memory. Shared addresses are 32-bit offsets.
+// Global and shared memory. Shared addresses are 32-bit offsets. An access that takes `on` is predicated, since a
+// branch around it would cost more than the access. A load that is off leaves its destination as it was.
+
+#define FUSED_NORM_IF(on, instruction) "{ .reg .pred p; setp.ne.b32 p, " on ", 0; @p " instruction "; }"
 
 FUSED_NORM_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-template <int kWords>
-FUSED_NORM_DEVICE void load_global(Word* to, const char* from) {
-  static_assert(kWords == 2 || kWords == 4, "a vector access is 8 or 16 bytes");
-  if constexpr (kWords == 2)
-    asm volatile("ld.global.v2.f32 {%0, %1}, [%2];" : "=f"(to[0]), "=f"(to[1]) : "l"(from) : "memory");
-  else
-    asm volatile("ld.global.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3])
-                 : "l"(from)
+template <int kBytes>
+FUSED_NORM_DEVICE void load_global(Word* to, const char* from, int on) {
+  if constexpr (kBytes == 16) {
+    asm volatile(FUSED_NORM_IF("%5", "ld.global.v4.f32 {%0, %1, %2, %3}, [%4]")
+                 : "+f"(to[0]), "+f"(to[1]), "+f"(to[2]), "+f"(to[3])
+                 : "l"(from), "r"(on)
                  : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile(FUSED_NORM_IF("%3", "ld.global.v2.f32 {%0, %1}, [%2]")
+                 : "+f"(to[0]), "+f"(to[1])
+                 : "l"(from), "r"(on)
+                 : "memory");
+  } else if constexpr (kBytes == 4) {
+    asm volatile(FUSED_NORM_IF("%2", "ld.global.f32 %0, [%1]") : "+f"(to[0]) : "l"(from), "r"(on) : "memory");
+  } else {
+    static_assert(kBytes == 2, "a load is 2, 4, 8 or 16 bytes");
+    uint32_t bits = __float_as_uint(to[0]);
+    asm volatile(FUSED_NORM_IF("%2", "ld.global.u16 %0, [%1]") : "+r"(bits) : "l"(from), "r"(on) : "memory");
+    to[0] = __uint_as_float(bits);
+  }
 }
 
-template <int kWords>
-FUSED_NORM_DEVICE void store_global(char* to, const Word* from) {
-  static_assert(kWords == 2 || kWords == 4, "a vector access is 8 or 16 bytes");
-  if constexpr (kWords == 2)
-    asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(from[0]), "f"(from[1]) : "memory");
-  else
-    asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(from[0]), "f"(from[1]), "f"(from[2]),
-                 "f"(from[3])
+template <int kBytes>
+FUSED_NORM_DEVICE void store_global(char* to, const Word* from, int on) {
+  const uint32_t bits = __float_as_uint(from[0]);
+  if constexpr (kBytes == 16) {
+    asm volatile(FUSED_NORM_IF("%5", "st.global.v4.f32 [%0], {%1, %2, %3, %4}")::"l"(to), "f"(from[0]), "f"(from[1]),
+                 "f"(from[2]), "f"(from[3]), "r"(on)
                  : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile(FUSED_NORM_IF("%3", "st.global.v2.f32 [%0], {%1, %2}")::"l"(to), "f"(from[0]), "f"(from[1]), "r"(on)
+                 : "memory");
+  } else if constexpr (kBytes == 4) {
+    asm volatile(FUSED_NORM_IF("%2", "st.global.f32 [%0], %1")::"l"(to), "f"(from[0]), "r"(on) : "memory");
+  } else if constexpr (kBytes == 2) {
+    asm volatile(FUSED_NORM_IF("%2", "st.global.u16 [%0], %1")::"l"(to), "r"(bits), "r"(on) : "memory");
+  } else {
+    static_assert(kBytes == 1, "a store is 1, 2, 4, 8 or 16 bytes");
+    asm volatile(FUSED_NORM_IF("%2", "st.global.u8 [%0], %1")::"l"(to), "r"(bits), "r"(on) : "memory");
+  }
 }
 
-template <int kOffset = 0>
+template <int kBytes>
 FUSED_NORM_DEVICE void load_shared(Word* to, uint32_t from) {
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4+%5];"
-               : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3])
-               : "r"(from), "n"(kOffset)
-               : "memory");
+  if constexpr (kBytes == 16) {
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3])
+                 : "r"(from)
+                 : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(to[0]), "=f"(to[1]) : "r"(from) : "memory");
+  } else {
+    static_assert(kBytes == 4, "a shared access is 4, 8 or 16 bytes");
+    asm volatile("ld.shared.f32 %0, [%1];" : "=f"(to[0]) : "r"(from) : "memory");
+  }
 }
 
-template <int kOffset = 0>
-FUSED_NORM_DEVICE void store_shared(uint32_t to, const Word* from) {
-  asm volatile("st.shared.v4.f32 [%0+%5], {%1, %2, %3, %4};" ::"r"(to), "f"(from[0]), "f"(from[1]), "f"(from[2]),
-               "f"(from[3]), "n"(kOffset)
-               : "memory");
+template <int kBytes>
+FUSED_NORM_DEVICE void store_shared(uint32_t to, const Word* from, int on = true) {
+  if constexpr (kBytes == 16) {
+    asm volatile(FUSED_NORM_IF("%5", "st.shared.v4.f32 [%0], {%1, %2, %3, %4}")::"r"(to), "f"(from[0]), "f"(from[1]),
+                 "f"(from[2]), "f"(from[3]), "r"(on)
+                 : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile(FUSED_NORM_IF("%3", "st.shared.v2.f32 [%0], {%1, %2}")::"r"(to), "f"(from[0]), "f"(from[1]), "r"(on)
+                 : "memory");
+  } else {
+    static_assert(kBytes == 4, "a shared access is 4, 8 or 16 bytes");
+    asm volatile(FUSED_NORM_IF("%2", "st.shared.f32 [%0], %1")::"r"(to), "f"(from[0]), "r"(on) : "memory");
+  }
+}
+
+#undef FUSED_NORM_IF
+
+// Any number of threads may raise the same flag, and the host may read it meanwhile.
+FUSED_NORM_DEVICE void raise_flag(int32_t* flag) {
+  asm volatile("st.relaxed.sys.global.b32 [%0], %1;" ::"l"(flag), "r"(1) : "memory");
 }
 
 FUSED_NORM_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Asynchronous copies of 16 bytes, sm_80 and later. `kThroughL1` is for a copy that takes half of each sector.
+// Asynchronous copies, sm_80 and later. One that is off reads nothing and writes zeros.
 
-template <int kOffset, bool kThroughL1>
-FUSED_NORM_DEVICE void copy_async(uint32_t to, const char* from) {
-  if constexpr (kThroughL1)
-    asm volatile("cp.async.ca.shared.global [%0+%2], [%1], 16;" ::"r"(to), "l"(from), "n"(kOffset) : "memory");
-  else
-    asm volatile("cp.async.cg.shared.global [%0+%2], [%1], 16;" ::"r"(to), "l"(from), "n"(kOffset) : "memory");
+template <int kBytes>
+FUSED_NORM_DEVICE void copy_async(uint32_t to, const char* from, int on) {
+  if constexpr (kBytes == 16) {
+    asm volatile("{ .reg .pred off; setp.eq.b32 off, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, off; }" ::"r"(to),
+                 "l"(from), "r"(on)
+                 : "memory");
+  } else {
+    static_assert(kBytes == 8, "a copy is 8 or 16 bytes, and only the larger can bypass L1");
+    asm volatile("{ .reg .pred off; setp.eq.b32 off, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, off; }" ::"r"(to),
+                 "l"(from), "r"(on)
+                 : "memory");
+  }
 }
 
 FUSED_NORM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Until at most `pending` groups are, where `pending <= kMost`. The instruction takes only a constant.
+// Waits until at most `pending` groups of copies are outstanding, where `pending <= kMost`. The instruction takes only
+// a constant.
 template <int kMost>
 FUSED_NORM_DEVICE void wait_for_copies(int pending) {
   asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
@@ -172,11 +224,17 @@ FUSED_NORM_DEVICE void wait_for_copies(int pending) {
     if (pending < kMost) wait_for_copies<kMost - 1>(pending);
 }
 
-// Programmatic dependent launch, sm_90 and later. No global access but a prefetch may come before this. The next
-// kernel may start at once, since its own wait lasts until ours has finished.
+// Programmatic dependent launch, sm_90 and later. No global access but a prefetch may come before the wait.
 FUSED_NORM_DEVICE void wait_for_earlier_kernels() {
 #if FUSED_NORM_ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start at once. Only for a kernel of ours, which waits before it reads: several released GEMMs
+// start as dependents and read before their wait.
+FUSED_NORM_DEVICE void start_dependent_kernel() {
+#if FUSED_NORM_ARCH >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
@@ -200,14 +258,14 @@ FUSED_NORM_DEVICE void expect_bytes(uint32_t mbarrier, uint32_t bytes) {
 }
 
 // Writes `value` at `address` in block `rank`, and counts its bytes on that block's `mbarrier`.
-FUSED_NORM_DEVICE void send_to_block(uint32_t rank, uint32_t address, float4 value, uint32_t mbarrier) {
+FUSED_NORM_DEVICE void send_to_block(uint32_t rank, uint32_t address, const float (&value)[4], uint32_t mbarrier) {
   asm volatile(
       "{ .reg .b32 there, its_mbarrier;\n"
       "mapa.shared::cluster.u32 there, %1, %0;\n"
       "mapa.shared::cluster.u32 its_mbarrier, %2, %0;\n"
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [there], {%3, %4, %5, %6}, [its_mbarrier]; "
       "}" ::"r"(rank),
-      "r"(address), "r"(mbarrier), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      "r"(address), "r"(mbarrier), "f"(value[0]), "f"(value[1]), "f"(value[2]), "f"(value[3])
       : "memory");
 }
 

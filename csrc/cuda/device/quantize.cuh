@@ -1,4 +1,4 @@
-// Scales a normalized row into FP8's range.
+// The stage between normalizing a row and storing it, which scales FP8 output into that format's range.
 #pragma once
 #include <cfloat>
 
@@ -6,24 +6,51 @@
 
 namespace fused_norm::cuda {
 
-// Divides by the given scale, or finds and stores the row's own. Called, and returns, as RowReducer::reduce.
-template <typename Tile>
-FUSED_NORM_DEVICE bool quantize(typename Tile::Values& y, const Tile& tile, int64_t row, bool writes_for_row,
-                                const ForwardArgs& args, RowReducer& reducer) {
-  float scale;
-  if (args.given_scale) {
-    scale = *args.given_scale;
-  } else {
-    float mine = 0;
-    tile.for_each([&](int k, int j) { mine = Larger{}(mine, tile.has(k, j) ? fabsf(y[k][j]) : 0.f); });
-    float4 largest{fold_warp(mine, Larger{}), 0, 0, 0};
-    if (!reducer.reduce<Fold<1, Larger>>(largest, row, 1)) return false;
-    scale = largest.x == 0 ? 1.f : Larger{}(largest.x / kFloat8Max, FLT_MIN);
-    if (writes_for_row) args.row_scales[row] = scale;
+// An output that is not quantized is stored as it is.
+template <typename Output>
+struct OutputStage {
+  FUSED_NORM_DEVICE explicit OutputStage(const ForwardArgs&) {}
+  template <typename... Arguments>
+  FUSED_NORM_DEVICE bool apply(const Arguments&...) const {
+    return true;
   }
-  const float inverse = 1.f / scale;
-  tile.for_each([&](int k, int j) { y[k][j] *= inverse; });
-  return true;
-}
+};
+
+template <>
+class OutputStage<Float8> {
+ public:
+  // Starts to load the scale, if the call gives one.
+  FUSED_NORM_DEVICE explicit OutputStage(const ForwardArgs& args) : args_(args) {
+    ptx::load_global<4>(&given_, reinterpret_cast<const char*>(args.given_scale), args.given_scale != nullptr);
+  }
+
+  // Divides by the given scale, or finds and stores the row's own. All threads must call it. Returns false if this
+  // launch only writes partial results.
+  template <typename Tile, typename Reducer>
+  FUSED_NORM_DEVICE bool apply(typename Tile::Values& y, const Tile& tile, int64_t row, Reducer& reducer) const {
+    float scale = given_;
+    if (args_.given_scale) {
+      const float boost = fabsf(scale) < FLT_MIN ? 0x1p24f : 1.f;  // a subnormal's inverse may overflow
+      scale *= boost;
+      unrolled<Tile::kElements>([&](int i) { y[i] *= boost; });
+    } else {
+      const auto largest_in_pack = [&](int k) {
+        const float found = fold_tree<Tile::kPack>([&](int j) { return fabsf(y[k * Tile::kPack + j]); }, Larger{});
+        return tile.has(k) ? found : 0.f;
+      };
+      auto largest = reducer.fold_subwarp(Floats<1>{fold_tree<Tile::kPacks>(largest_in_pack, Larger{})}, Larger{});
+      if (!reducer.template reduce<Fold<1, Larger>>(largest, row, 1)) return false;
+      scale = largest[0] == 0 ? 1.f : Larger{}(largest[0] / kFloat8Max, FLT_MIN);
+      if (tile.has(0) && tile.column(0) == 0) args_.row_scales[row] = scale;
+    }
+    const float inverse = 1.f / scale;
+    unrolled<Tile::kElements>([&](int i) { y[i] *= inverse; });
+    return true;
+  }
+
+ private:
+  const ForwardArgs& args_;
+  float given_ = 1;
+};
 
 }  // namespace fused_norm::cuda

@@ -1,10 +1,10 @@
-// Reduces along a row: within a warp by shuffles, across warps through shared memory, and across slices through the
-// cluster's shared memory or an earlier launch. Every route merges the same partials in the same order.
+// Reduces along a row: within a subwarp by shuffles, across subwarps through shared memory, and across slices through
+// the cluster's shared memory or an earlier launch. Every route merges the same partials in the same order.
 //
-// A partial is a float4, all zeros for no elements. A reduction is a type whose `merge(group)` makes one partial of a
-// group's, by `group.fold`.
+// A reduction is a type with a `Partial` of 1, 2 or 4 floats, all zeros for no elements, and a `merge(parts)` that
+// makes one partial of several by calling `parts.fold`.
 #pragma once
-#include "cuda/device/staging.cuh"
+#include "cuda/device/tile.cuh"
 
 namespace fused_norm::cuda {
 
@@ -19,39 +19,79 @@ struct Larger {
   }
 };
 
-// Each group of kLanes gets its result, in every lane.
-template <int kLanes, typename Combine>
-FUSED_NORM_DEVICE float fold_lanes(float value, Combine combine) {
-  if constexpr (kLanes == 1)
-    return value;
+// Combines `term(0)` to `term(kCount - 1)` pairwise.
+template <int kCount, int kFirst = 0, typename Term, typename Combine = Add>
+FUSED_NORM_DEVICE float fold_tree(Term term, Combine combine = {}) {
+  if constexpr (kCount == 1)
+    return term(kFirst);
   else
-    return fold_lanes<kLanes / 2>(combine(value, ptx::shuffle_xor<kLanes / 2>(value)), combine);
+    return combine(fold_tree<kCount / 2, kFirst>(term, combine),
+                   fold_tree<kCount / 2, kFirst + kCount / 2>(term, combine));
 }
 
-// Over the lanes of this warp that are on the same row; each of them gets the result.
-template <typename Combine = Add>
-FUSED_NORM_DEVICE float fold_warp(float value, Combine combine = {}) {
-  if (blockDim.x >= kWarp) return fold_lanes<kWarp>(value, combine);
-#pragma unroll 1
-  for (int distance = blockDim.x / 2; distance > 0; distance /= 2)
-    value = combine(value, ptx::shuffle_xor(value, distance));
-  return value;
+// Runs `sum = add(i, sum)` over a thread's elements, in independent chains of 8, so that few additions wait for
+// another.
+template <int kCount, typename Accumulate>
+FUSED_NORM_DEVICE float sum_elements(Accumulate add) {
+  constexpr int kChains = kCount / 8;
+  float sums[kChains];
+  unrolled<kChains>([&](int i) { sums[i] = -0.f; });  // which the compiler can leave out of an addition, unlike +0
+  unrolled<kCount>([&](int i) { sums[i % kChains] = add(i, sums[i % kChains]); });
+  return fold_tree<kChains>([&](int i) { return sums[i]; });
 }
 
+template <int kFrom, int kTo, int kCount, typename Combine>
+FUSED_NORM_DEVICE void butterfly(Floats<kCount>& x, Combine combine) {
+#pragma unroll
+  for (int distance = kFrom; distance >= kTo; distance /= 2)
+    unrolled<kCount>([&](int i) { x[i] = combine(x[i], ptx::shuffle_xor(x[i], distance)); });
+}
+
+// Combines each term over aligned runs of `lanes`, a power of two. The whole warp must call it with the same `lanes`,
+// and every lane gets its run's result.
+template <int kCount, typename Combine = Add>
+FUSED_NORM_DEVICE Floats<kCount> fold_lanes(Floats<kCount> x, int lanes, Combine combine = {}) {
+  if (lanes == kWarp) {
+    butterfly<16, 1>(x, combine);
+  } else if (lanes >= 4) {
+    if (lanes > 4) {
+      if (lanes > 8) butterfly<8, 8>(x, combine);
+      butterfly<4, 4>(x, combine);
+    }
+    butterfly<2, 1>(x, combine);
+  } else if (lanes == 2) {
+    butterfly<1, 1>(x, combine);
+  }
+  return x;
+}
+
+// Combines each of kTerms floats by itself.
 template <int kTerms, typename Combine = Add>
 struct Fold {
-  template <typename Group>
-  static FUSED_NORM_DEVICE float4 merge(const Group& group) {
-    return {group.fold([](float4 partial) { return partial.x; }, Combine{}),
-            kTerms > 1 ? group.fold([](float4 partial) { return partial.y; }, Combine{}) : 0.f, 0.f, 0.f};
+  using Partial = Floats<kTerms>;
+  template <typename Parts>
+  static FUSED_NORM_DEVICE Partial merge(const Parts& parts) {
+    return parts.fold([](Partial partial) { return partial; }, Combine{});
   }
 };
 
+// kFloats is the size of the kernel's largest partial. With kRelaunches, slices may also meet in the workspace, between
+// launches.
+template <int kFloats, bool kRelaunches>
 class RowReducer {
  public:
-  // In a cluster, every thread must construct it.
+  // All threads must construct it.
   FUSED_NORM_DEVICE RowReducer(const Problem& problem, const Layout& layout, int slice_width)
-      : problem_(problem), layout_(layout), slice_(slice_width), row_(problem.width) {
+      : problem_(problem),
+        layout_(layout),
+        slice_{static_cast<float>(slice_width), ptx::keep_in_register(ptx::approximate_inverse(slice_width))} {
+    const uint32_t lanes = layout.subwarp_lanes, lane = threadIdx.x & (lanes - 1);
+    const uint32_t source = lane % (layout.subwarps > 8 ? 16 : 8);
+    const auto slot = [&](uint32_t subwarp) {
+      return ptx::shared_address(scratch().subwarps[0][threadIdx.y * layout.subwarps + subwarp].values);
+    };
+    write_slot_ = ptx::keep_in_register(lane == 0 ? slot(threadIdx.x / lanes) : kNoSlot);
+    read_slot_ = ptx::keep_in_register(source < layout.subwarps ? slot(source) : kNoSlot);
     if constexpr (ptx::kHasClusters) {
       if (!in_cluster()) return;
       if (threadIdx.x < 2) ptx::init_mbarrier(ptx::shared_address(&scratch().arrived[threadIdx.x]));
@@ -60,47 +100,53 @@ class RowReducer {
     }
   }
 
-  // In a cluster, every thread must call it after its last reduction, so that no block ends with a send in flight.
+  // All threads must call it after their last reduction, so that no block of a cluster ends with a send in flight.
   FUSED_NORM_DEVICE void finish() const {
     if constexpr (ptx::kHasClusters) {
       if (in_cluster()) ptx::meet_cluster();
     }
   }
 
-  FUSED_NORM_DEVICE float inverse_width() const { return row_.inverse; }
+  // Over this thread's subwarp. The whole warp must call it, and every lane gets the result.
+  template <int kCount, typename Combine = Add>
+  FUSED_NORM_DEVICE Floats<kCount> fold_subwarp(Floats<kCount> x, Combine combine = {}) const {
+    return fold_lanes(x, layout_.subwarp_lanes, combine);
+  }
 
-  // Turns each warp's partial into the row's, in every thread, with one barrier. The whole block must call it.
-  // `index` counts a row's reductions. Returns false if this launch only leaves the slice's partial for the next one.
+  // Turns each subwarp's partial into the row's, in every thread, with one barrier. All threads must call it. `index`
+  // counts a row's reductions. Returns false if this launch only writes the slice's partial, for the next launch.
   template <typename Reduction>
-  FUSED_NORM_DEVICE bool reduce(float4& partial, int64_t row, int index = 0) {
-    if (blockDim.x <= kWarp) return true;
-    const uint32_t turn = turn_++;
-    partial = Reduction::merge(gather_warps(partial, turn % 2));
+  FUSED_NORM_DEVICE bool reduce(typename Reduction::Partial& partial, int64_t row, int index = 0) {
+    using Partial = typename Reduction::Partial;
+    if (layout_.subwarps == 1) return true;
+    const uint32_t count = count_++;
+    partial = Reduction::merge(gather_subwarps(partial, count % 2));
     if (gridDim.y == 1) return true;
 
-    const float4* slices;
-    if (ptx::kHasClusters && !layout_.partials) {
-      slices = exchange_in_cluster(partial, turn);
-    } else {
-      float4* mine = reinterpret_cast<float4*>(layout_.partials) + (index * problem_.rows + row) * gridDim.y;
+    Quad padded{};
+    unrolled<Partial::kCount>([&](int i) { padded[i] = partial[i]; });
+    if (in_cluster()) {
+      partial = Reduction::merge(exchange_in_cluster<Partial>(padded, count));
+    } else if constexpr (kRelaunches) {
+      Quad* slices = reinterpret_cast<Quad*>(layout_.partials) + (index * problem_.rows + row) * gridDim.y;
       if (index == layout_.finished_reductions) {
-        if (threadIdx.x == 0) mine[blockIdx.y] = partial;
+        if (threadIdx.x == 0) slices[blockIdx.y] = padded;
         return false;
       }
-      slices = mine;
+      partial = Reduction::merge(InWorkspace<Partial>{whole_row(), slices});
     }
-    partial = Reduction::merge(Slices{row_, slices});
     return true;
   }
 
  private:
-  static constexpr int kMaxWarps = kMaxThreads / kWarp;
+  struct alignas(16) Quad : Floats<kPartialFloats> {};
+  static constexpr uint32_t kNoSlot = ~0u;
 
-  // Turns alternate between two copies. Whoever writes one again has passed the barrier of the turn between, so
-  // everyone has finished reading it. That holds for a peer too: it waited for what we sent after that barrier.
+  // Reductions alternate between two copies. Whoever writes one again has passed the barrier of the reduction between,
+  // so everyone has finished reading it. That holds for a peer too: it waited for what we sent after that barrier.
   struct Scratch {
-    float4 warps[2][kMaxWarps];
-    float4 slices[2][kMaxCluster];
+    Quad slices[2][kMaxCluster];
+    Floats<kFloats> subwarps[2][kMaxSubwarps];
     uint64_t arrived[2];
   };
   static_assert(sizeof(Scratch) <= kStaticSharedBytes, "the planner leaves this much room");
@@ -109,59 +155,78 @@ class RowReducer {
     return instance;
   }
 
+  // The elements that several partials cover. `inverse` need not be exact.
   struct Extent {
     float count, inverse;
-    FUSED_NORM_DEVICE explicit Extent(int elements) : count(elements), inverse(1.f / count) {}
   };
+  FUSED_NORM_DEVICE Extent whole_row() const { return {static_cast<float>(problem_.width), layout_.inverse_width}; }
 
-  struct Warps : Extent {
-    float4 partial;  // of the warp with this lane's number
-    template <typename Term, typename Combine>
-    FUSED_NORM_DEVICE float fold(Term term, Combine combine) const {
-      return fold_lanes<kMaxWarps>(term(partial), combine);
+  // One partial in each of 8 lanes, or 16.
+  template <typename Partial>
+  struct InLanes : Extent {
+    Partial partial;
+    bool sixteen;
+    template <typename Term, typename Combine = Add>
+    FUSED_NORM_DEVICE auto fold(Term term, Combine combine = {}) const {
+      auto x = term(partial);
+      if (sixteen) butterfly<8, 8>(x, combine);
+      butterfly<4, 1>(x, combine);
+      return x;
     }
   };
 
-  struct Slices : Extent {
-    const float4* partials;
-    template <typename Term, typename Combine>
-    FUSED_NORM_DEVICE float fold(Term term, Combine combine) const {
-      float value = 0;
+  template <typename Partial>
+  struct InWorkspace : Extent {
+    const Quad* slices;
+    template <typename Term, typename Combine = Add>
+    FUSED_NORM_DEVICE auto fold(Term term, Combine combine = {}) const {
+      decltype(term(Partial{})) x{};
 #pragma unroll 1
-      for (uint32_t slice = threadIdx.x % kWarp; slice < gridDim.y; slice += kWarp)
-        value = combine(value, term(partials[slice]));
-      return fold_lanes<kWarp>(value, combine);
+      for (uint32_t slice = threadIdx.x % kWarp; slice < gridDim.y; slice += kWarp) {
+        Partial partial;
+        unrolled<Partial::kCount>([&](int i) { partial[i] = slices[slice][i]; });
+        const auto theirs = term(partial);
+        unrolled<theirs.kCount>([&](int i) { x[i] = combine(x[i], theirs[i]); });
+      }
+      butterfly<16, 1>(x, combine);
+      return x;
     }
   };
 
-  FUSED_NORM_DEVICE Warps gather_warps(float4 partial, uint32_t copy) const {
-    const uint32_t warps = blockDim.x / kWarp, source = threadIdx.x % kMaxWarps;
-    float4* of_row = scratch().warps[copy] + threadIdx.y * warps;
-    if (threadIdx.x % kWarp == 0) of_row[threadIdx.x / kWarp] = partial;
+  template <typename Partial>
+  FUSED_NORM_DEVICE InLanes<Partial> gather_subwarps(Partial partial, uint32_t copy) const {
+    constexpr int kBytes = sizeof(Partial);
+    static_assert(Partial::kCount <= kFloats, "a slot holds the partial");
+    const uint32_t offset = copy * sizeof(Scratch::subwarps[0]);
+    ptx::store_shared<kBytes>(write_slot_ + offset, partial.values, write_slot_ != kNoSlot);
     __syncthreads();
-    ptx::Word theirs[4] = {};  // read whole, since one field of each of 16 partials would conflict in the banks
-    if (source < warps) ptx::load_shared(theirs, ptx::shared_address(of_row + source));
-    return {slice_, {theirs[0], theirs[1], theirs[2], theirs[3]}};
+    partial = {};
+    if (read_slot_ != kNoSlot) ptx::load_shared<kBytes>(partial.values, read_slot_ + offset);
+    return {slice_, partial, layout_.subwarps > 8};
   }
 
-  FUSED_NORM_DEVICE bool in_cluster() const { return gridDim.y > 1 && !layout_.partials; }
+  FUSED_NORM_DEVICE bool in_cluster() const { return gridDim.y > 1 && !(kRelaunches && layout_.partials); }
 
-  FUSED_NORM_DEVICE const float4* exchange_in_cluster(float4 partial, uint32_t turn) const {
-    const float4* slices = scratch().slices[turn % 2];
+  template <typename Partial>
+  FUSED_NORM_DEVICE InLanes<Partial> exchange_in_cluster(const Quad& mine, uint32_t count) const {
+    Partial partial{};
     if constexpr (ptx::kHasClusters) {
-      const uint32_t arrived = ptx::shared_address(&scratch().arrived[turn % 2]);
-      if (threadIdx.x == 0) ptx::expect_bytes(arrived, gridDim.y * sizeof(float4));
-      if (threadIdx.x < gridDim.y)
-        ptx::send_to_block(threadIdx.x, ptx::shared_address(slices + blockIdx.y), partial, arrived);
-      ptx::wait_for_phase(arrived, turn / 2 % 2);
+      const uint32_t slices = ptx::shared_address(scratch().slices[count % 2]), source = threadIdx.x % kMaxCluster;
+      const uint32_t arrived = ptx::shared_address(&scratch().arrived[count % 2]);
+      if (threadIdx.x < gridDim.y) {
+        if (threadIdx.x == 0) ptx::expect_bytes(arrived, gridDim.y * sizeof(Quad));
+        ptx::send_to_block(threadIdx.x, slices + blockIdx.y * sizeof(Quad), mine.values, arrived);
+      }
+      ptx::wait_for_phase(arrived, count / 2 % 2);
+      if (source < gridDim.y) ptx::load_shared<sizeof(Partial)>(partial.values, slices + source * sizeof(Quad));
     }
-    return slices;
+    return {whole_row(), partial, false};
   }
 
   const Problem& problem_;
   const Layout& layout_;
-  Extent slice_, row_;
-  uint32_t turn_ = 0;
+  Extent slice_;
+  uint32_t write_slot_, read_slot_, count_ = 0;
 };
 
 }  // namespace fused_norm::cuda

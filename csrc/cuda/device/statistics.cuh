@@ -4,73 +4,90 @@
 
 namespace fused_norm::cuda {
 
-// A partial is (count, pivot, sum, squares): the last two are of the deviations from the pivot, which is the group's
-// own mean as nearly as a plain sum gives it. So nothing cancels, whatever the mean or an outlier, and `sum` corrects
-// the pivot's rounding.
+// The sum and the sum of squares of `count` elements' deviations from a pivot, which is their own mean as nearly as a
+// plain sum gives it. So nothing cancels, whatever the mean or an outlier, and the sum corrects the pivot's rounding.
 struct Moments {
-  template <typename Group>
-  static FUSED_NORM_DEVICE float4 merge(const Group& group) {
-    const float pivot = group.inverse * group.fold([](float4 p) { return fmaf(p.x, p.y, p.z); }, Add{});
-    const auto sum = [=](float4 p) { return fmaf(p.x, p.y - pivot, p.z); };
-    const auto squares = [=](float4 p) { return fmaf(p.y - pivot, p.z + sum(p), p.w); };
-    return {group.count, pivot, group.fold(sum, Add{}), group.fold(squares, Add{})};
+  using Partial = Floats<4>;
+  enum Field { kCount, kPivot, kSum, kSquares };
+
+  template <typename Parts>
+  static FUSED_NORM_DEVICE Partial merge(const Parts& parts) {
+    const auto total = parts.fold([](Partial p) { return Floats<1>{fmaf(p[kCount], p[kPivot], p[kSum])}; });
+    const float pivot = total[0] * parts.inverse;
+    const auto sums = parts.fold([=](Partial p) {
+      const float shift = p[kPivot] - pivot, sum = fmaf(p[kCount], shift, p[kSum]);
+      return Floats<2>{sum, fmaf(shift, p[kSum] + sum, p[kSquares])};
+    });
+    return {parts.count, pivot, sums[0], sums[1]};
   }
 };
 
 template <Norm kNorm>
 struct Statistics {
   float mean, rstd;
+  // For a pack that may be absent, whose zeros must stay zeros.
+  FUSED_NORM_DEVICE Statistics only_if(bool present) const { return {present ? mean : 0.f, rstd}; }
   FUSED_NORM_DEVICE float standardize(float x) const { return (kNorm == Norm::kLayer ? x - mean : x) * rstd; }
 };
 
-template <Norm kNorm, typename Tile>
+template <Norm kNorm, typename Tile, typename Reducer>
 class RowStatistics {
  public:
-  FUSED_NORM_DEVICE explicit RowStatistics(const Tile& tile) {
+  // All threads must construct it.
+  FUSED_NORM_DEVICE RowStatistics(const Tile& tile, Reducer& reducer) : tile_(tile), reducer_(reducer) {
     if constexpr (kNorm == Norm::kLayer) {
-      int owned = 0;
-      tile.for_each([&](int k, int j) { owned += tile.has(k, j); });
-      warp_count_ = fold_warp(static_cast<float>(owned));
-      warp_inverse_ = __fdividef(1.f, fmaxf(warp_count_, 1.f));
+      count_ = reducer.fold_subwarp(Floats<1>{static_cast<float>(tile.owned())})[0];
+      inverse_count_ = ptx::approximate_inverse(fmaxf(count_, 1.f));
     }
   }
 
-  // Every thread gets the result. Called, and returns, as RowReducer::reduce.
-  FUSED_NORM_DEVICE bool find(Statistics<kNorm>& found, const typename Tile::Values& x, const Tile& tile, int64_t row,
-                              RowReducer& reducer, float eps) const {
-    float variance;
+  // All threads must call it, and all get the result. Returns false if this launch only writes partial sums.
+  FUSED_NORM_DEVICE bool find(Statistics<kNorm>& found, const typename Tile::Values& x, int64_t row,
+                              float inverse_width, float eps) const {
+    float squares, variance;
     if constexpr (kNorm == Norm::kLayer) {
-      float4 moments = warp_moments(x, tile);
-      if (!reducer.reduce<Moments>(moments, row)) return false;
-      const float shift = moments.z * reducer.inverse_width();
-      found.mean = moments.y + shift;
-      variance = fmaf(-shift, shift, moments.w * reducer.inverse_width());
+      Moments::Partial moments = subwarp_moments(x);
+      if (!reducer_.template reduce<Moments>(moments, row)) return false;
+      const float shift = moments[Moments::kSum] * inverse_width;
+      found.mean = moments[Moments::kPivot] + shift;
+      squares = moments[Moments::kSquares];
+      variance = fmaxf(fmaf(-shift, shift, squares * inverse_width), 0.f);
     } else {
-      float squares = 0;
-      tile.for_each([&](int k, int j) { squares = fmaf(x[k][j], x[k][j], squares); });
-      float4 total{fold_warp(squares), 0, 0, 0};
-      if (!reducer.reduce<Fold<1>>(total, row)) return false;
-      variance = total.x * reducer.inverse_width();
+      auto total = reducer_.fold_subwarp(Floats<1>{sum([&](int i, float s) { return fmaf(x[i], x[i], s); })});
+      if (!reducer_.template reduce<Fold<1>>(total, row)) return false;
+      squares = total[0];
+      variance = squares * inverse_width;
     }
-    // The product is NaN if the variance overflowed or is NaN, where the rest would give 0 or drop it.
-    found.rstd = fmaf(variance, 0.f, rsqrtf(fmaxf(variance, 0.f) + eps));
+    // The product is NaN if the sum overflowed or is NaN, where the rest would give 0 or drop it.
+    found.rstd = fmaf(squares, 0.f, rsqrtf(variance + eps));
     return true;
   }
 
  private:
-  FUSED_NORM_DEVICE float4 warp_moments(const typename Tile::Values& x, const Tile& tile) const {
-    float total = 0, sum = 0, squares = 0;
-    tile.for_each([&](int k, int j) { total += x[k][j]; });
-    const float pivot = fold_warp(total) * warp_inverse_;
-    tile.for_each([&](int k, int j) {
-      const float deviation = tile.has(k, j) ? x[k][j] - pivot : 0.f;
-      sum += deviation;
-      squares = fmaf(deviation, deviation, squares);
-    });
-    return {warp_count_, pivot, fold_warp(sum), fold_warp(squares)};
+  template <typename Accumulate>
+  static FUSED_NORM_DEVICE float sum(Accumulate add) {
+    return sum_elements<Tile::kElements>(add);
   }
 
-  float warp_count_ = 0, warp_inverse_ = 0;
+  FUSED_NORM_DEVICE Moments::Partial subwarp_moments(const typename Tile::Values& x) const {
+    const float total = reducer_.fold_subwarp(Floats<1>{sum([&](int i, float s) { return s + x[i]; })})[0];
+    const float pivot = total * inverse_count_;
+    const auto deviation = [&](int i) { return x[i] - (tile_.has(i / Tile::kPack) ? pivot : 0.f); };
+    const float squares = sum([&](int i, float s) { return fmaf(deviation(i), deviation(i), s); });
+    if constexpr (Tile::kPack == 8) {
+      // Packs of 8 hold 16-bit values. The deviations' sum matters where they lie close together, and there fp32 adds
+      // up a warp's 1024 exactly, so it follows from the total.
+      return {count_, pivot, fmaf(-count_, pivot, total), reducer_.fold_subwarp(Floats<1>{squares})[0]};
+    } else {
+      const auto sums =
+          reducer_.fold_subwarp(Floats<2>{sum([&](int i, float s) { return s + deviation(i); }), squares});
+      return {count_, pivot, sums[0], sums[1]};
+    }
+  }
+
+  const Tile& tile_;
+  Reducer& reducer_;
+  float count_ = 0, inverse_count_ = 0;
 };
 
 }  // namespace fused_norm::cuda

@@ -1,23 +1,26 @@
+// The lean instances of the plain norms.
 #include "cuda/kernels/forward.cuh"
 
 namespace fused_norm::cuda {
+namespace {
 
-Kernel forward_kernel(const ForwardArgs& args) {
-  return choose<Forward<BFloat16, Absent, BFloat16>,    //
-                Forward<BFloat16, BFloat16, BFloat16>,  //
-                Forward<BFloat16, Float, BFloat16>,     //
-                Forward<BFloat16, Absent, Float>,       //
-                Forward<Half, Absent, Half>,            //
-                Forward<Half, Half, Half>,              //
-                Forward<Half, Float, Half>,             //
-                Forward<Half, Absent, Float>,           //
-                Forward<Float, Absent, Float>,          //
-                Forward<Float, Float, Float>,           //
-                Forward<Float, Absent, BFloat16>,       //
-                Forward<Float, Float, BFloat16>,        //
-                Forward<Float, Absent, Half>,           //
-                Forward<Float, Float, Half>,            //
-                Forward<Any, Any, Any>>(args);
+template <Norm kNorm>
+Kernel choose_for(const ForwardArgs& args, Needs needs) {
+  return choose<LeanForward<kNorm, BFloat16, Absent, BFloat16>,      //
+                LeanForward<kNorm, BFloat16, Absent, Float, Float>,  //
+                LeanForward<kNorm, Half, Absent, Half>,              //
+                LeanForward<kNorm, Half, Absent, Float, Float>,      //
+                LeanForward<kNorm, Float, Absent, Float>,            //
+                LeanForward<kNorm, Float, Absent, BFloat16>,         //
+                LeanForward<kNorm, Float, Absent, Half>,             //
+                LeanForward<Norm::kRms, BFloat16, Absent, BFloat16, BFloat16, Stage::kAlways>,
+                LeanForward<Norm::kRms, Half, Absent, Half, Half, Stage::kAlways>>(args, needs);
+}
+
+}  // namespace
+
+Kernel plain_forward_kernel(const ForwardArgs& args, Needs needs) {
+  return args.norm == Norm::kLayer ? choose_for<Norm::kLayer>(args, needs) : choose_for<Norm::kRms>(args, needs);
 }
 
 }  // namespace fused_norm::cuda

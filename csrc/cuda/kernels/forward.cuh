@@ -1,132 +1,146 @@
-// The forward kernel, for both norms and both schedules.
+// The forward kernel, for both norms and both schedules, and the traits of its instances.
 #pragma once
 #include "cuda/device/dropout.cuh"
 #include "cuda/device/quantize.cuh"
 #include "cuda/device/statistics.cuh"
-#include "cuda/kernels/choice.cuh"
+#include "cuda/kernels/forward_schedules.cuh"
 
 namespace fused_norm::cuda {
 
-template <typename Input, typename Sum, typename Output>
-using ForwardTile = typename TileFor<32, Input, Sum, Output>::Type;
+// x = xhat * weight + bias.
+template <typename Traits, typename Schedule, typename Values>
+FUSED_NORM_DEVICE void normalize(Values& x, Statistics<Traits::kNorm> statistics, Schedule& schedule,
+                                 const ForwardArgs& args) {
+  const auto each = [](auto use) { unrolled<Values::kCount>(use); };
+  const bool rounds = runs<Traits::kRoundBeforeWeight>(args.round_before_weight);
+  each([&](int i) { x[i] = statistics.standardize(x[i]); });
+  if (rounds) round_to<typename Traits::Input>(args.input.dtype, x);
 
-// x = xhat * scale + bias.
-template <typename Input, typename Output, Norm kNorm, typename Tile>
-FUSED_NORM_DEVICE void normalize(typename Tile::Values& x, const Tile& tile, Statistics<kNorm> statistics,
-                                 const Parameters<Tile>& parameters, const ForwardArgs& args) {
-  if constexpr (!std::is_same_v<Output, Float8>) {
-    if (args.round_before_weight) {
-      return tile.for_each_pack([&](auto k) {
-        tile.for_each_element([&](int j) { x[k][j] = statistics.standardize(x[k][j]); });
-        round_to<Input>(args.input.dtype, x[k]);
-        const auto scale = parameters.scale(k);
-        tile.for_each_element([&](int j) { x[k][j] *= scale[j]; });
-        if (!args.bias.data) return;
-        round_to<Output>(args.output.dtype, x[k]);
-        const auto bias = parameters.bias(k);
-        tile.for_each_element([&](int j) { x[k][j] += bias[j]; });
-      });
+  const Values weight = schedule.weight();
+  if (!runs<Traits::kBias>(args.bias.data)) return each([&](int i) { x[i] *= weight[i]; });
+  if constexpr (Traits::kRoundBeforeWeight != Stage::kNever) {
+    if (rounds) {
+      each([&](int i) { x[i] *= weight[i]; });
+      round_to<typename Traits::Output>(args.output.dtype, x);
+      const Values bias = schedule.bias();
+      return each([&](int i) { x[i] += bias[i]; });
     }
   }
-  if (args.bias.data) {
-    tile.for_each_pack([&](auto k) {
-      const auto scale = parameters.scale(k), bias = parameters.bias(k);
-      tile.for_each_element([&](int j) { x[k][j] = fmaf(statistics.standardize(x[k][j]), scale[j], bias[j]); });
-    });
-  } else {
-    tile.for_each_pack([&](auto k) {
-      const auto scale = parameters.scale(k);
-      tile.for_each_element([&](int j) { x[k][j] = statistics.standardize(x[k][j]) * scale[j]; });
-    });
-  }
+  const Values bias = schedule.bias();
+  each([&](int i) { x[i] = fmaf(x[i], weight[i], bias[i]); });
 }
 
-// Three blocks of 256 fit an SM where 80 registers are enough, which a bound of 768 threads asks of the compiler.
-template <typename Sum, typename Output>
-constexpr int kForwardBound = std::is_same_v<Sum, Absent> && !std::is_same_v<Output, Float8> ? 768 : kMaxThreads;
-
-// `Sum` is the format of residual and residual_out.
-template <typename Input, typename Sum, typename Output, Norm kNorm>
-__global__ void __launch_bounds__((kForwardBound<Sum, Output>), 1)
-    forward(const __grid_constant__ ForwardLaunch launch) {
-  using Tile = ForwardTile<Input, Sum, Output>;
-  constexpr bool kAdds = !std::is_same_v<Sum, Absent>, kQuantizes = std::is_same_v<Output, Float8>;
+template <typename Traits, template <typename> typename Schedule>
+__global__ void __launch_bounds__(kMaxThreads, 1) forward(const __grid_constant__ ForwardLaunch launch) {
+  using Tile = typename Traits::Tile;
+  using Reducer = RowReducer<Traits::kNorm == Norm::kLayer ? Moments::Partial::kCount : 1, Traits::kGeneral>;
   const ForwardArgs& args = launch.args;
   const Layout& layout = launch.layout;
 
   const Tile columns(args, layout);
-  const Parameters<Tile> parameters(layout);
-  parameters.prefetch(args, columns);
-  const RowStatistics<kNorm, Tile> row_statistics(columns);
-  RowReducer reducer(args, layout, columns.slice_width());
-  RowLoop loop(args, layout);
-  Ring<Tile> ring(layout);
-  const typename Ring<Tile>::template Stream<Input> input(ring, args.input);
-  const typename Ring<Tile>::template Stream<std::conditional_t<kAdds, Sum, Input>> residual(ring, args.residual);
-  const auto fetch = [&](int64_t row) {
-    input.fetch(row, columns);
-    if (kAdds && args.residual.data) residual.fetch(row, columns);
-  };
+  prefetch_parameters(args, columns);
+  Reducer reducer(args, layout, columns.slice_width());
+  const RowStatistics<Traits::kNorm, Tile, Reducer> row_statistics(columns, reducer);
+  Schedule<Traits> schedule(launch, columns);
+  const bool saves_statistics = ptx::keep_in_register(uint32_t{args.rstd && columns.column(0) == 0});
 
   ptx::wait_for_earlier_kernels();
-  ring.fill(loop, fetch);
-  parameters.stage(args, columns);
+  if (Traits::kGeneral && layout.has_dependent) ptx::start_dependent_kernel();
+  const OutputStage<typename Traits::Output> output_stage(args);
+  schedule.start();
 
-  for (; loop.more(); loop.advance()) {
-    const int64_t row = loop.row();
-    const Tile tile = columns.only_if(loop.has(row));
-    const bool writes_for_row = tile.column(0) == 0 && loop.has(row);
+  do {
+    const auto row = schedule.row();
+    const Tile tile = columns.only_if(schedule.has_row());
 
-    ring.wait();
-    auto x = input.read(row, tile);
-    if constexpr (kAdds) {
-      if (!kQuantizes && args.dropout.seed) drop_out(x, tile, row, args.dropout);
-      if (args.residual.data) {
-        const auto addend = residual.read(row, tile);
-        tile.for_each([&](int k, int j) { x[k][j] += addend[k][j]; });
-      }
+    auto x = schedule.input();
+    if (runs<Traits::kDropout>(args.dropout.seed)) drop_out(x, tile, row, args.dropout);
+    if (runs<Traits::kResidual>(args.residual.data)) {
+      const auto residual = schedule.residual();
+      unrolled<Tile::kElements>([&](int i) { x[i] += residual[i]; });
     }
-    ring.refill(loop, fetch);
-
     // The statistics are of the rounded sum. An earlier launch must not store it: it may overwrite the residual.
-    if constexpr (kAdds) {
-      if (args.residual_out.data) {
-        char* sum = args.residual_out.at(row);
-        tile.for_each_pack([&](int k) {
-          if (layout.last_launch) tile.template store<Sum>(sum, args.residual_out.dtype, k, x[k]);
-          round_to<Sum>(args.residual_out.dtype, x[k]);
-        });
-      }
+    if (runs<Traits::kResidual>(args.residual_out.data)) {
+      tile.only_if(!Traits::kGeneral || layout.last_launch)
+          .template store<typename Traits::Sum, true>(schedule.residual_out(), args.residual_out.dtype, x);
     }
+    schedule.inputs_were_read();
 
-    Statistics<kNorm> statistics;
-    if (!row_statistics.find(statistics, x, tile, row, reducer, args.eps)) continue;
-    if (writes_for_row && args.rstd) {
-      args.rstd[row] = statistics.rstd;
-      if constexpr (kNorm == Norm::kLayer) args.mean[row] = statistics.mean;
-    }
+    Statistics<Traits::kNorm> statistics;
+    if (!row_statistics.find(statistics, x, row, layout.inverse_width, args.eps)) continue;
+    normalize<Traits>(x, statistics, schedule, args);
+    if (!output_stage.apply(x, tile, row, reducer)) continue;
+    tile.template store<typename Traits::Output>(schedule.output(), args.output.dtype, x);
 
-    normalize<Input, Output>(x, tile, statistics, parameters, args);
-    if constexpr (kQuantizes) {
-      if (!quantize(x, tile, row, writes_for_row, args, reducer)) continue;
-    }
-    tile.template store<Output>(args.output.at(row), args.output.dtype, x);
-  }
+    const auto save = [&](float* rows, float value) {
+      ptx::store_global<4>(reinterpret_cast<char*>(rows + row), &value, schedule.has_row() && saves_statistics);
+    };
+    save(args.rstd, statistics.rstd);
+    if constexpr (Traits::kNorm == Norm::kLayer) save(args.mean, statistics.mean);
+  } while (schedule.advance());
   reducer.finish();
 }
 
-template <typename Input, typename Sum, typename Output>
-struct Forward {
-  using Tile = ForwardTile<Input, Sum, Output>;
+// The instance with these traits, if it takes the call.
+template <typename Traits>
+Kernel forward_kernel_for(const ForwardArgs& args, Needs needs) {
+  using Sum = typename Traits::Sum;
+  using Parameter = typename Traits::Parameter;
+  // Rounding to fp32 changes nothing, unless it keeps the product apart from the sum with the bias.
+  const bool rounds = args.round_before_weight && (args.input.dtype != DType::kFloat32 || args.bias.data);
+  const bool has_stages = allows(Traits::kResidual, args.residual.data) &&
+                          allows(Traits::kResidual, args.residual_out.data) &&
+                          allows(Traits::kDropout, args.dropout.seed) && allows(Traits::kRoundBeforeWeight, rounds) &&
+                          allows(Traits::kBias, stages_bias(args));
+  const bool has_formats = has_format<typename Traits::Input>(args.input) && has_format<Sum>(args.residual) &&
+                           has_format<Sum>(args.residual_out) && has_format<typename Traits::Output>(args.output);
+  if (args.norm != Traits::kNorm || needs.pack != Traits::Tile::kPack || !has_stages || !has_formats) return nullptr;
+  if (needs.relaunches && !Traits::kGeneral) return nullptr;
 
-  static bool takes(const ForwardArgs& args) {
-    return has_format<Input>(args.input) && has_format<Sum>(args.residual) && has_format<Sum>(args.residual_out) &&
-           has_format<Output>(args.output);
+  if (needs.one_shot) {
+    const bool has_parameters = has_format<Parameter>(args.weight) && has_format<Parameter>(args.bias);
+    return has_parameters ? reinterpret_cast<Kernel>(forward<Traits, OneShot>) : nullptr;
   }
+  return Traits::kGeneral || needs.simple_rows ? reinterpret_cast<Kernel>(forward<Traits, Looping>) : nullptr;
+}
 
-  template <Norm kNorm>
-  static const void* function() {
-    return reinterpret_cast<const void*>(forward<Input, Sum, Output, kNorm>);
+// An instance for one usual call, with no branch on an option. `Sum` is the format of residual and residual_out.
+// `Parameter` binds only the one-shot kernel: the looping one converts parameters of any dtype before its loop.
+template <Norm kNormKind, typename InputFormat, typename SumFormat, typename OutputFormat,
+          typename ParameterFormat = InputFormat, Stage kRounds = Stage::kNever>
+struct LeanForward {
+  using Input = InputFormat;
+  using Sum = SumFormat;
+  using Output = OutputFormat;
+  using Parameter = ParameterFormat;
+  using Tile = cuda::Tile<kPackOf<Input, Sum, Output>, forward_elements(kPackOf<Input, Sum, Output>)>;
+  static constexpr Norm kNorm = kNormKind;
+  static constexpr bool kGeneral = false;
+  static constexpr Stage kResidual = kStageOf<Sum>, kDropout = Stage::kNever, kRoundBeforeWeight = kRounds;
+  static constexpr Stage kBias = kNorm == Norm::kLayer ? Stage::kAlways : Stage::kNever;
+
+  static Kernel kernel_for(const ForwardArgs& args, Needs needs) {
+    return forward_kernel_for<LeanForward>(args, needs);
+  }
+};
+
+// An instance for every dtype, stride and option that packs of kPack allow.
+template <Norm kNormKind, int kPack, typename OutputFormat = AnyWith<kPack>>
+struct GeneralForward {
+  using Input = AnyWith<kPack>;
+  using Sum = AnyWith<kPack>;
+  using Output = OutputFormat;
+  using Parameter = Any;
+  using Tile = cuda::Tile<kPack, forward_elements(kPack)>;
+  static constexpr Norm kNorm = kNormKind;
+  static constexpr bool kGeneral = true;
+  static constexpr Stage kResidual = Stage::kIfAsked;
+  static constexpr Stage kDropout = std::is_same_v<Output, Float8> ? Stage::kNever : Stage::kIfAsked;
+  static constexpr Stage kRoundBeforeWeight = kDropout;
+  static constexpr Stage kBias = kNorm == Norm::kLayer ? Stage::kAlways : Stage::kIfAsked;
+
+  static Kernel kernel_for(const ForwardArgs& args, Needs needs) {
+    return forward_kernel_for<GeneralForward>(args, needs);
   }
 };
 

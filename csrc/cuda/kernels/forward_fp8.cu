@@ -1,17 +1,19 @@
-// Apart from forward.cu only so that the two compile side by side.
+// The instances with FP8 output. This file alone is also compiled for sm_89, which converts in hardware.
 #include "cuda/kernels/forward.cuh"
 
 namespace fused_norm::cuda {
 
-Kernel forward_fp8_kernel(const ForwardArgs& args) {
-  return choose<Forward<BFloat16, Absent, Float8>,    //
-                Forward<BFloat16, BFloat16, Float8>,  //
-                Forward<BFloat16, Float, Float8>,     //
-                Forward<Half, Absent, Float8>,        //
-                Forward<Half, Half, Float8>,          //
-                Forward<Half, Float, Float8>,         //
-                Forward<Float, Absent, Float8>,       //
-                Forward<Any, Any, Float8>>(args);
+Kernel fp8_forward_kernel(const ForwardArgs& args, Needs needs) {
+  return choose<LeanForward<Norm::kRms, BFloat16, Absent, Float8>,    //
+                LeanForward<Norm::kRms, BFloat16, BFloat16, Float8>,  //
+                LeanForward<Norm::kRms, Half, Absent, Float8>,        //
+                LeanForward<Norm::kRms, Half, Half, Float8>,          //
+                GeneralForward<Norm::kLayer, 8, Float8>,              //
+                GeneralForward<Norm::kLayer, 4, Float8>,              //
+                GeneralForward<Norm::kLayer, 1, Float8>,              //
+                GeneralForward<Norm::kRms, 8, Float8>,                //
+                GeneralForward<Norm::kRms, 4, Float8>,                //
+                GeneralForward<Norm::kRms, 1, Float8>>(args, needs);
 }
 
 }  // namespace fused_norm::cuda

@@ -16,16 +16,15 @@ class Override(NamedTuple):
 
 # One entry for each name in `_C.get_tuning()`. A test holds the names and the values to what the module accepts.
 OVERRIDES = {
-    "forward_threads": Override((128, 256, 512), ("forward",)),
-    "forward_packs": Override((1, 2, 4), ("forward",)),
-    "forward_tile": Override((1, 2, 8, 32), ("forward",), persistent=False),
+    "forward_threads": Override((64, 128, 256, 512), ("forward",)),
+    "one_shot_threads": Override((0, 1024, 2**20), ("forward",)),
     "backward_threads": Override((128, 256, 512), ("backward",)),
     "backward_tile": Override((8, 32, 128), ("backward",), persistent=False),
     "backward_min_rows": Override((1, 4, 16), ("backward",)),
-    "narrow_threads": Override((4, 8, 16, 32), widths=range(513)),
+    "narrow_threads": Override((2, 4, 8, 16), widths=range(513)),
     "max_slice": Override((4096, 8192, 16384), widths=range(4097, 2**63)),
     "clusters": Override((0, 1), widths=range(8193, 2**63)),
-    "ring_depth": Override((1, 2, 3, 4)),
+    "ring_depth": Override((1, 2, 3)),
     "dependent_launch": Override((0, 1)),
 }
 

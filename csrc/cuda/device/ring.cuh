@@ -1,0 +1,120 @@
+// The ring in shared memory through which a looping kernel's rows arrive ahead of their iteration.
+#pragma once
+#include "cuda/device/rows.cuh"
+
+namespace fused_norm::cuda {
+
+FUSED_NORM_DEVICE uint32_t dynamic_shared() {
+  extern __shared__ __align__(128) char dynamic_bytes[];
+  return ptx::shared_address(dynamic_bytes);
+}
+
+FUSED_NORM_DEVICE uint32_t thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
+
+// `depth` stages, each with a row of every stream. A thread reads only what it copied, so no barrier is needed.
+// Without asynchronous copies (sm_75, and packs of 1) rows are only prefetched to L2, and then loaded directly.
+template <typename Tile, typename Index>
+class Ring {
+ public:
+  static constexpr bool kStaged = Tile::kPack > 1 && ptx::kHasAsyncCopies;
+
+  // One tensor's way through the ring. It takes room only if the call has that tensor, as the planner assumes.
+  template <typename T>
+  class Stream {
+   public:
+    FUSED_NORM_DEVICE Stream(Ring& ring, const Rows& rows, const Tile& tile) : rows_(rows), columns_(rows, tile) {
+      with_size<T>(rows.dtype, [&](auto format) {
+        // A warp's packs lie side by side, so no access has a bank conflict, and one address serves all of a thread's.
+        constexpr int kBytes = bytes_in<decltype(format)>(Tile::kPack);
+        const uint32_t thread = thread_in_block(), lane = thread % kWarp;
+        slots_ = ring.unused_ + ((thread - lane) * Tile::kPacks + lane) * kBytes;
+        if (rows.data) ring.unused_ += blockDim.x * blockDim.y * Tile::kPacks * kBytes;
+      });
+      slots_ = ptx::keep_in_register(slots_);
+    }
+
+    // `tile` has no packs if there is no such row.
+    FUSED_NORM_DEVICE void fetch(const Ring& ring, Index row, const Tile& tile) const {
+      if constexpr (kStaged) {
+        with_size<T>(rows_.dtype, [&](auto format) {
+          using F = decltype(format);
+          char* const first = columns_.at(row);
+          unrolled<Tile::kPacks>([&](int k) {
+            ptx::copy_async<bytes_in<F>(Tile::kPack)>(slot<F>(ring, k), tile.template pack_address<F>(first, k),
+                                                      tile.has(k));
+          });
+        });
+      } else if (T::kBits && tile.has(0)) {
+        tile.prefetch(rows_.at(row), rows_.dtype);
+      }
+    }
+
+    FUSED_NORM_DEVICE typename Tile::Values read(const Ring& ring, Index row, const Tile& tile) const {
+      if constexpr (kStaged) {
+        typename Tile::Values x;
+        with_format<T>(rows_.dtype, [&](auto format) {
+          using F = decltype(format);
+          typename Tile::template Packed<F> packed;
+          unrolled<Tile::kPacks>(
+              [&](int k) { ptx::load_shared<bytes_in<F>(Tile::kPack)>(packed.words[k], slot<F>(ring, k)); });
+          x = packed.unpack(rows_.dtype);
+        });
+        return x;
+      } else {
+        return tile.template load<T>(columns_.at(row), rows_.dtype).unpack(rows_.dtype);
+      }
+    }
+
+   private:
+    template <typename F>
+    FUSED_NORM_DEVICE uint32_t slot(const Ring& ring, int k) const {
+      return slots_ + ring.stage_ + k * kWarp * bytes_in<F>(Tile::kPack);
+    }
+
+    const Rows& rows_;
+    Columns<T> columns_;
+    uint32_t slots_ = 0;
+  };
+
+  FUSED_NORM_DEVICE explicit Ring(const Layout& layout)
+      : layout_(layout), unused_(dynamic_shared() + layout.ring_offset) {}
+
+  // Starts the first `depth` iterations' rows. `fetch(row)` must fetch that row of every stream.
+  template <typename Fetch>
+  FUSED_NORM_DEVICE void fill(const RowLoop<Index>& loop, Fetch fetch) {
+#pragma unroll 1
+    for (int ahead = 0; ahead < layout_.depth; ++ahead) start_row(loop.row(ahead), fetch);
+  }
+
+  // After this, the streams can read this iteration's row.
+  FUSED_NORM_DEVICE void wait() const {
+    if constexpr (kStaged) ptx::wait_for_copies<kMaxDepth - 1>(layout_.depth - 1);
+  }
+
+  // Once they have, gives its stage to the row `depth` iterations ahead.
+  template <typename Fetch>
+  FUSED_NORM_DEVICE void refill(const RowLoop<Index>& loop, Fetch fetch) {
+    start_row(loop.row(layout_.depth), fetch);
+  }
+
+  // The fetches beyond the last row still write zeros. They must land before the memory has another use, or none.
+  FUSED_NORM_DEVICE void drain() const {
+    if constexpr (kStaged) ptx::wait_for_copies<0>(0);
+  }
+
+ private:
+  template <typename Fetch>
+  FUSED_NORM_DEVICE void start_row(Index row, Fetch fetch) {
+    fetch(row);
+    if constexpr (kStaged) {
+      ptx::commit_copies();
+      stage_ += layout_.stage_bytes;
+      if (stage_ == layout_.depth * layout_.stage_bytes) stage_ = 0;
+    }
+  }
+
+  const Layout& layout_;
+  uint32_t unused_, stage_ = 0;
+};
+
+}  // namespace fused_norm::cuda
