@@ -75,7 +75,8 @@ def gencode_flags(architectures: list[int], *, fp8: bool = False) -> list[str]:
     if fp8 and any(80 <= number <= _FIRST_WITH_FP8 for number in architectures):
         architectures, targets = sorted({*architectures, _FIRST_WITH_FP8}), (*targets, _FIRST_WITH_FP8)
     flags = []
-    for target in sorted({_ptx_target(number, targets) for number in architectures}):
+    # The PTX of each usual target is kept, so that every file serves the same cards.
+    for target in sorted({_ptx_target(number, among) for number in architectures for among in (targets, PTX_TARGETS)}):
         codes = [f"sm_{number}" for number in architectures if _ptx_target(number, targets) == target]
-        flags.append(f"-gencode=arch=compute_{target},code=[{','.join(codes)},compute_{target}]")
+        flags.append(f"-gencode=arch=compute_{target},code=[{','.join([*codes, f'compute_{target}'])}]")
     return flags

@@ -71,6 +71,7 @@ class RowKernel {
   template <typename Launch>
   void launch(Launch& launch, int reductions, float* partials, bool has_dependent, uintptr_t stream) const {
     Layout& layout = launch.layout = plan_.layout;
+    layout.cluster = plan_.geometry.cluster;
     layout.partials = partial_floats(reductions) ? partials : nullptr;
     do {
       layout.last_launch = !layout.partials || layout.finished_reductions == reductions;

@@ -40,6 +40,8 @@ struct Layout {
   uint32_t ring_offset, stage_bytes;
   uint32_t row_step;  // the rows of the whole grid: a looping block takes blockDim.y of every so many
 
+  bool cluster;  // the slices of a row are one
+
   // Slices that are not a cluster meet here: [reduction][row][slice]. Each launch but the last adds one reduction.
   float* partials;
   int finished_reductions;

@@ -33,8 +33,11 @@ bool has_clusters(const DeviceInfo& device) { return device.has_clusters && devi
 // busy ones, and the fewer warps an SM holds, the less of each reduction's latency they hide. A block that is alone
 // hides least. The constants are estimates.
 double cluster_cost(int row_warps, int slices, const Demand& demand) {
-  const int warps = ceil_div(row_warps, slices), blocks = (demand.backward ? 20 : 16) / warps;
-  return slices * warps * (1 + 10.0 / (blocks * warps - (blocks == 1 ? 2 : 0)));
+  constexpr double kLatency = 10;  // a reduction's, as the time that this many warps take for their arithmetic
+  constexpr int kLostAlone = 2;    // warps
+  const int warps_per_sm = demand.backward ? 20 : 16;  // at 96 and 128 registers
+  const int warps = ceil_div(row_warps, slices), blocks = warps_per_sm / warps;
+  return slices * warps * (1 + kLatency / (blocks * warps - (blocks == 1 ? kLostAlone : 0)));
 }
 
 // The warps of each of a row's equal slices. A row that one block's threads and shared memory can hold is not cut.
@@ -46,7 +49,7 @@ int count_slice_warps(int row_warps, const Demand& demand, const DeviceInfo& dev
   if (fewest == 1 || fewest > kMaxCluster || !has_clusters(device)) return ceil_div(row_warps, fewest);
 
   int best = kMaxCluster;
-  for (int slices : {5, 4, 3, 2}) {  // clusters of 6 or 7 would strand SMs, which come in groups of 16 or 18
+  for (int slices : {5, 4, 3, 2}) {  // not 6 or 7, which fit badly into the 16 or 18 SMs that a cluster must share
     if (slices >= fewest && cluster_cost(row_warps, slices, demand) <= cluster_cost(row_warps, best, demand))
       best = slices;
   }

@@ -1,7 +1,11 @@
 """Real models on real text, through the CUDA kernels. `pytest -s` prints how closely they match."""
 
+import contextlib
+
 import pytest
 import torch
+from backends import HAS_GPU
+from simulator import simulate
 from torch import nn
 
 import fused_norm
@@ -77,6 +81,44 @@ def test_a_converted_model_matches_the_original(cuda, name):
     assert_match(f"{name}, converted", forward_and_backward(model, batch), expected)
     assert cuda.calls == 2 * NORM_COUNTS[name]
     assert name == BERT or greedy_tokens(model, batch) == tokens
+
+
+@contextlib.contextmanager
+def recorded_kernels():
+    """Yields a list that afterwards holds the names of the norm kernels that were launched."""
+    names = []
+    if HAS_GPU:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            yield names
+            torch.cuda.synchronize()
+        found = [event.name for event in profile.events()]
+    else:
+        with simulate("sm_90", sm_count=1) as gpu:
+            yield names
+        found = [launch.kernel for launch in gpu.launches]
+    names += [name for name in found if "fused_norm::cuda::" in name and "finalize" not in name]
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOLLM])
+def test_the_lean_loops_train_and_the_one_shot_kernel_decodes(name):
+    model, prompt = load(name, "cuda" if HAS_GPU else "cpu")
+    # More rows than the one-shot kernel takes, which depends on the number of SMs.
+    sm_count = torch.cuda.get_device_properties(0).multi_processor_count if HAS_GPU else 1
+    batch = {key: tokens.repeat(2 * sm_count, 1) for key, tokens in prompt.items()}
+    expected, tokens = forward_and_backward(model, batch), greedy_tokens(model, prompt)
+    fused_norm.convert(model)
+
+    with recorded_kernels() as decoded:
+        assert greedy_tokens(model, prompt) == tokens
+    assert len(decoded) == 20 * NORM_COUNTS[name]
+    assert all("LeanForward" in kernel and "OneShot" in kernel for kernel in decoded)
+
+    with recorded_kernels() as trained:
+        results = forward_and_backward(model, batch)
+    assert_match(f"{name}, on the lean loops", results, expected)
+    assert sum("LeanForward" in kernel and "Looping" in kernel for kernel in trained) == NORM_COUNTS[name]
+    assert sum("LeanBackward" in kernel for kernel in trained) == NORM_COUNTS[name]
+    assert loss_after_a_step(model, batch) < expected[0]
 
 
 def fast_module_like(norm):

@@ -14,19 +14,24 @@ from cases import BF16, make_case, tuned
 
 pytestmark = pytest.mark.exhaustive
 
-# Every variant of a kernel has the same body, so one stands for all: LayerNorm in bf16, with a residual.
+# Every instance of a kernel has the same body, so one stands for all: LayerNorm in bf16, with a residual.
+_FORWARD = rb"7forwardINS0_11LeanForwardILNS_4NormE0ENS0_8BFloat16ES4_S4_S4_LNS0_5StageE0EEENS0_"
 KERNELS = {
-    "forward": rb"7forwardINS0_8BFloat16ES2_S2_LNS_4NormE0E",
-    "backward": rb"8backwardINS0_8BFloat16ES2_S2_S2_LNS_4NormE0E",
+    "looping": _FORWARD + b"7Looping",
+    "one_shot": _FORWARD + b"7OneShot",
+    "backward": rb"8backwardINS0_12LeanBackwardILNS_4NormE0ENS0_8BFloat16ES4_S4_EE",
     "finalize": rb"8finalizeE",
 }
 WAITS = {
-    "bar.sync": (rb"bar\.sync\s+0;", {"forward": 2, "backward": 6, "finalize": 1}),
-    "cp.async.wait_group": (rb"cp\.async\.wait_group \d;", {"forward": 4, "backward": 4}),
-    "cp.async.commit_group": (rb"cp\.async\.commit_group;", {"forward": 2, "backward": 2}),
-    "barrier.cluster": (rb"barrier\.cluster\.arrive[^;]*; barrier\.cluster\.wait;", {"forward": 2, "backward": 2}),
-    "mbarrier.try_wait": (rb"mbarrier\.try_wait[^;]*;", {"forward": 1, "backward": 1}),
-    "griddepcontrol.wait": (rb"griddepcontrol\.wait;", {"forward": 1, "backward": 1, "finalize": 1}),
+    "bar.sync": (rb"bar\.sync\s+0;", {"looping": 2, "one_shot": 1, "backward": 6, "finalize": 1}),
+    "cp.async.wait_group": (rb"cp\.async\.wait_group \d;", {"looping": 4, "backward": 4}),
+    "cp.async.commit_group": (rb"cp\.async\.commit_group;", {"looping": 2, "backward": 2}),
+    "barrier.cluster": (
+        rb"barrier\.cluster\.arrive[^;]*; barrier\.cluster\.wait;",
+        {"looping": 2, "one_shot": 2, "backward": 2},
+    ),
+    "mbarrier.try_wait": (rb"mbarrier\.try_wait[^;]*;", {"looping": 1, "one_shot": 1, "backward": 1}),
+    "griddepcontrol.wait": (rb"griddepcontrol\.wait;", dict.fromkeys(KERNELS, 1)),
 }
 SITES = [(kernel, wait, n) for wait, (_, counts) in WAITS.items() for kernel in counts for n in range(counts[kernel])]
 
@@ -45,12 +50,16 @@ def find_sites(kernel, wait):
 
 
 def run_cases():
+    def check(shape, persistent=True):
+        make_case(Backend("cuda", "cpu"), "layer", shape, residual=BF16, persistent=persistent).check()
+
     with simulator.simulate("sm_90", sm_count=1) as gpu:
-        for depth, shape in [(4, (100, 512)), (3, (40, 2048)), (2, (40, 2048)), (1, (40, 2048)), (0, (5, 16392))]:
+        check((2, 16392), persistent=False)
+        for depth, shape in [(3, (100, 512)), (2, (40, 2048)), (1, (40, 2048)), (0, (5, 16392))]:
             with tuned(gpu.module, ring_depth=depth):
-                make_case(Backend("cuda", "cpu"), "layer", shape, residual=BF16).check()
-    with simulator.simulate("sm_90", sm_count=8):
-        make_case(Backend("cuda", "cpu"), "layer", (40, 2048), residual=BF16).check()
+                check(shape)
+    with simulator.simulate("sm_90", sm_count=20), tuned(gpu.module, backward_min_rows=1):
+        check((40, 2048))  # with more partial rows than one warp of finalize takes
 
 
 def test_the_list_is_whole_and_the_cases_pass_untouched():

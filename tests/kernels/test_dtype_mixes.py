@@ -24,7 +24,7 @@ def test_weight_and_bias_of_different_dtypes(backend):
     assert case.but(weight=case.weight.float(), bias=case.bias.half()).check()["grad_bias"].dtype == F16
 
 
-def check_every_mix(backend):
+def test_every_mix(backend):
     for norm, dtype, out_dtype in itertools.product(NORMS, DTYPES, DTYPES):
         plain = make_case(backend, norm, (5, 1032), dtype, out_dtype=out_dtype)
         check_rebuilt_gradients(plain)
@@ -44,26 +44,28 @@ def check_rebuilt_gradients(case):
         assert (rebuilt[name].float() - expected.float()).abs().max() <= 8 * eps * expected.abs().max(), name
 
 
-def check_every_fp8_mix(backend):
+def test_every_fp8_mix(backend):
     for norm, dtype, residual in itertools.product(NORMS, DTYPES, (None, *DTYPES)):
         check_fp8(make_case(backend, norm, (3, 1032), dtype, residual=residual))
 
 
-def test_every_mix(backend):
-    check_every_mix(backend)
-
-
-def test_every_fp8_mix(backend):
-    check_every_fp8_mix(backend)
-
-
 @pytest.mark.parametrize("profile", ["sm_75", "sm_80", "sm_90"])  # one for each PTX target
 def test_every_compiled_kernel_is_launched_and_right(profile):
+    simulated = Backend("cuda", "cpu")
     with simulate(profile, sm_count=2) as gpu:
-        check_every_mix(Backend("cuda", "cpu"))
-        check_every_fp8_mix(Backend("cuda", "cpu"))
+        for norm, dtype, persistent in itertools.product(NORMS, DTYPES, (True, False)):
+            for residual, out_dtype in itertools.product((None, *DTYPES), DTYPES):
+                parameters = F32 if out_dtype == F32 else dtype
+                options = {"residual": residual, "parameters": parameters, "persistent": persistent}
+                make_case(simulated, norm, (3, 1032), dtype, out_dtype=out_dtype, **options).check()
+            for residual, width in itertools.product((None, *DTYPES), (72, 73)):
+                case = make_case(simulated, norm, (3, width), dtype, residual=residual, persistent=persistent)
+                check_fp8(case)
+                check_fp8(case.but(bias=case.weight))
+                rounded = case.but(round_before_weight=True).run()["output"]
+                torch.testing.assert_close(rounded, case.check()["output"], rtol=2**-5, atol=2**-5)
     compiled = {symbol for symbol in runtime.kernel_symbols() if "fused_norm" in symbol}
-    assert len(compiled) > 60
+    assert len(compiled) > 100
     assert {launch.symbol for launch in gpu.launches} == compiled
 
 

@@ -13,9 +13,9 @@ import fused_norm
 def test_bytes_are_the_rounded_float64_answer(backend, norm, width):
     case = make_case(backend, norm, (7 if width < 20000 else 2, width), residual=BF16)
     output, scale = check_fp8(case.but(persistent=True))
-    tiled, tiled_scale = check_fp8(case.but(persistent=False).rows(slice(1, None)))
-    assert_same_bits(tiled, output[1:])
-    assert_same_bits(tiled_scale, scale[1:])
+    one_shot, one_shot_scale = check_fp8(case.but(persistent=False).rows(slice(1, None)))
+    assert_same_bits(one_shot, output[1:])
+    assert_same_bits(one_shot_scale, scale[1:])
     check_fp8(case.but(residual=None, zero_centered=True), torch.tensor(0.004, device=backend.device))
 
 
@@ -36,8 +36,8 @@ def test_rounding_and_saturation(backend):
     check_every_value(backend.device)
 
 
-@pytest.mark.parametrize("profile", ["sm_75", "sm_86"])
-def test_rounding_on_cards_without_the_instruction(profile):
+@pytest.mark.parametrize("profile", ["sm_75", "sm_86", "sm_89"])  # only the last has the instruction
+def test_rounding_on_older_cards(profile):
     with simulate(profile):
         check_every_value("cpu")
         check_fp8(make_case(Backend("cuda", "cpu"), "layer", (3, 20000), residual=BF16))
@@ -55,6 +55,16 @@ def test_nan_is_kept_and_a_zero_row_has_a_usable_scale(backend, width):
     case.weight[-1] = torch.nan
     assert run_fp8(case)[1][2].isnan()
     assert run_fp8(case, torch.ones(1, device=backend.device))[0][2].float().isnan().nonzero().tolist() == [[width - 1]]
+
+
+@pytest.mark.parametrize("scale", [1e-45, 1e-39, 1e-30, 3e38])
+def test_a_given_scale_at_the_ends_of_fp32(backend, scale):
+    """A subnormal's inverse may overflow, and a zero times that is NaN. A zero weight leaves the bias."""
+    scale = torch.tensor(scale, device=backend.device)
+    quotients = torch.tensor([0, 1, -1, 0] * 4, device=backend.device)
+    x = torch.randn(1, 16, device=backend.device)
+    output, _, _ = fused_norm.layer_norm_fp8(x, 16, x.new_zeros(16), quotients * scale, scale=scale)
+    assert output.float().tolist() == [quotients.tolist()]
 
 
 def test_a_tiny_row_has_a_normal_scale(backend):

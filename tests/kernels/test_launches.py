@@ -21,7 +21,7 @@ def test_a_training_step_is_three_launches():
     with simulate("sm_90") as gpu:
         make_case(SIMULATED, "layer", (8, 4096), parameters=F32, residual=F32).check()
     assert names(gpu) == ["forward", "backward", "finalize"]
-    assert not any("Any" in launch.kernel for launch in gpu.launches)
+    assert "LeanBackward" in gpu.launches[1].kernel
 
 
 def test_falling_back_is_an_error_in_the_simulator():
@@ -39,7 +39,7 @@ def test_wide_rows_are_read_once_where_there_are_clusters(profile):
 
 
 @pytest.mark.parametrize("width", [128, 4096, 4097, 32768])
-def test_only_the_tiled_grid_grows_with_the_rows(width):
+def test_only_the_non_persistent_grid_grows_with_the_rows(width):
     def blocks(rows, persistent):
         x = torch.zeros(rows, width, dtype=BF16)
         with simulate("sm_90", sm_count=1) as gpu:
@@ -94,6 +94,23 @@ def test_dependent_launch_and_clusters_follow_the_loaded_code(profile, max_ptx, 
     assert any(launch.cluster[1] > 1 for launch in gpu.launches) == dependent
 
 
+@pytest.mark.parametrize(
+    ("width", "has_weight", "expected"),
+    [
+        (4096, True, [False, True, False]),
+        (4096, False, [False, False]),
+        (140000, True, [True, False, True, True, False]),
+        (140000, False, [True, False, True, False]),
+    ],
+)
+@pytest.mark.parametrize("persistent", [True, False])
+def test_the_last_launch_of_a_call_lets_no_other_kernel_start_early(width, has_weight, expected, persistent):
+    case = make_case(SIMULATED, "rms", (2, width), persistent=persistent)
+    with simulate("sm_90") as gpu:
+        (case if has_weight else case.but(weight=None)).check()
+    assert [launch.starts_dependents for launch in gpu.launches] == expected
+
+
 def test_dependent_launch_can_be_turned_off():
     with simulate("sm_90") as gpu, tuned(gpu.module, dependent_launch=0):
         make_case(SIMULATED, "layer", (2, 64)).check()
@@ -129,7 +146,7 @@ def test_the_module_names_what_stops_it():
             fused_norm.rms_norm(torch.ones(1, 8), 8)
 
 
-@pytest.mark.parametrize(("name", "value"), [("ring_depth", 5), ("narrow_threads", 3), ("depth", 1)])
+@pytest.mark.parametrize(("name", "value"), [("ring_depth", 4), ("narrow_threads", 3), ("depth", 1)])
 def test_a_bad_override_is_refused(name, value):
     with simulate("sm_90") as gpu, pytest.raises(ValueError, match=name):
         gpu.module.set_tuning(name, value)
@@ -138,12 +155,12 @@ def test_a_bad_override_is_refused(name, value):
 @pytest.mark.parametrize(
     ("profile", "rms_forward", "layer_forward", "backward"),
     [
-        ("sm_75", 15360, 7168, 8192),
-        ("sm_80", 16384, 13312, 8192),
-        ("sm_86", 12288, 8192, 8192),
+        ("sm_75", 16384, 15360, 8192),
+        ("sm_80", 16384, 16384, 8192),
+        ("sm_86", 16384, 12288, 8192),
         ("sm_90", 131072, 131072, 65536),
         ("sm_100", 131072, 131072, 65536),
-        ("sm_120", 98304, 65536, 65536),
+        ("sm_120", 131072, 98304, 65536),
     ],
 )
 def test_the_widest_rows_that_are_read_once(profile, rms_forward, layer_forward, backward):

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-from cases import BF16, BY_ROW, F32, NORMS, assert_same_bits, assert_same_results, function, make_case
+from cases import BF16, BY_ROW, F16, F32, NORMS, assert_same_bits, assert_same_results, function, make_case, short
+from simulator import simulate
 
 import fused_norm
+from fused_norm import _accuracy
 
 
 @pytest.mark.parametrize(
@@ -28,10 +30,30 @@ def test_outliers(backend, norm, width):
 
 @pytest.mark.parametrize("width", [3, 768, 771, 20000])
 def test_a_constant_row_gives_the_bias(backend, width):
-    case = make_case(backend, "layer", (4, width), F32)
-    constants = torch.tensor([0, 0.1, -1234.567, 3e7], device=backend.device)
+    case = make_case(backend, "layer", (5, width), F32)
+    constants = torch.tensor([0, 0.1, -1234.567, 3e7, 9.87e19], device=backend.device)
     output = fused_norm.layer_norm(constants[:, None].repeat(1, width), width, case.weight, case.bias)
     assert_same_bits(output, case.bias.expand_as(output))
+
+
+@pytest.mark.parametrize("width", [24, 1000, 4104, 40000])
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=short)
+def test_16_bit_rows_that_are_nearly_constant(backend, dtype, width):
+    """The CUDA kernel takes the sum of such a row to be exact."""
+    case = make_case(backend, "layer", (5, width), dtype, eps=1e-12)
+    value = torch.tensor(1999.0).to(dtype)
+    case.input.fill_(value)
+    case.input[1, -1] = case.input[2, ::3] = case.input[3, : width // 2] = value * (1 + torch.finfo(dtype).eps)
+    case.input[4, 1] = 1e-3  # which makes it inexact
+    case = case.but(grad_output=case.grad_output * 2**-10)  # or the input's gradient would overflow fp16
+    assert_same_bits(case.check()["output"][0], case.bias)
+
+
+@pytest.mark.parametrize("width", [8, 4096, 40000])
+@pytest.mark.parametrize("norm", NORMS)
+def test_rows_just_inside_the_range(backend, norm, width):
+    case = make_case(backend, norm, (2, width), F32)
+    case.but(input=case.input / case.input.norm(dim=-1, keepdim=True) * 1e19).check()
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -57,3 +79,21 @@ def test_a_long_sum_of_rows(backend):
     """A 16-bit accumulator would stop at 256."""
     case = make_case(backend, "layer", (16384, 8), parameters=F32)
     assert case.but(grad_output=torch.ones_like(case.input)).check()["grad_bias"].eq(16384).all()
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize(
+    ("profile", "sm_count", "rows", "width"),
+    [("sm_90", 1, 700, 4104), pytest.param("sm_75", None, 768, 131072, marks=pytest.mark.exhaustive)],
+)
+def test_equal_rows_in_few_resident_blocks(profile, sm_count, rows, width, persistent):
+    """Their rounding errors do not cancel, so no thread may add up very many."""
+    x, dy = torch.randn(1, width), torch.rand(1, width) + 0.5
+    parameters = [torch.ones(width, requires_grad=True), torch.zeros(width, requires_grad=True)]
+    y = fused_norm.layer_norm(x.expand(rows, width), width, *parameters, persistent=persistent)
+    with simulate(profile, sm_count):
+        gradients = torch.autograd.grad(y, parameters, dy.expand(rows, width))
+    one_row = _accuracy.truths(x, *parameters, 1e-5, subtract_mean=True, grad_output=dy)
+    for name, gradient in zip(("grad_weight", "grad_bias"), gradients, strict=True):
+        truth = _accuracy.Truth(one_row[name].value * rows, one_row[name].slack * rows * (1 + rows / 128 / 32))
+        assert truth.share_of_allowance(gradient) <= 1, name

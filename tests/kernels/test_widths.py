@@ -12,12 +12,12 @@ from simulator import PROFILES
 MODEL_WIDTHS = [1024, 1536, 2048, 2304, 3072, 3840, 4096, 5120, 6144, 8192, 10240, 12288, 12800, 15360, 16384]
 MODEL_WIDTHS += [18432, 20480, 24576, 25600, 30720, 32768, 40960, 49152, 65536]
 
-# A row gains a thread or a pack at these, then a warp at each multiple of 256 or 512...
+# A row gains a thread or a pack at these, then a subwarp or a warp at multiples of 256...
 NARROW = [2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384]
 WARPS = list(range(512, 16384 + 1, 256))
-# ...then a slice at each multiple of the widest slice, which on sm_90 is 8192, 14336 or 16384. Beyond 8 slices there is
-# no cluster, and beyond 32 a lane merges more than one.
-SLICES = sorted({widest * count for widest in (8192, 14336, 16384) for count in (*range(1, 9), 32)})
+# ...then other slices at the multiples of the widest slice, which on sm_90 is 8192 or 16384. Beyond 8 slices there is no
+# cluster, and beyond 32 a lane merges more than one.
+SLICES = sorted({widest * count for widest in (8192, 16384) for count in (*range(1, 9), 32)})
 
 
 def around(boundary, dtype):
@@ -46,7 +46,7 @@ def test_unlisted_widths(backend, norm, width):
         make_case(backend, norm, (3, width), dtype).check()
 
 
-QUICK = [*NARROW, 512, 1024, 2048, 4096, 8192, 14336, 16384]
+QUICK = [*NARROW, 512, 1024, 2048, 4096, 8192, 16384]
 BOUNDARIES = [
     pytest.param(boundary, marks=() if boundary in QUICK else pytest.mark.exhaustive)
     for boundary in sorted({*NARROW, *WARPS, *SLICES})
@@ -60,9 +60,9 @@ def test_planner_boundaries(cuda, boundary):
             check_both_schedules(cuda, norm, width, dtype, rows=3 if boundary <= 16384 else 2)
 
 
-@pytest.mark.parametrize("width", [8, 64, 100, 128, 1000, 2048, 2049, 8200, 16392])
+@pytest.mark.parametrize("width", [8, 64, 100, 128, 768, 1000, 1152, 2048, 2049, 8200, 16392])
 @pytest.mark.parametrize("persistent", [True, False])
-def test_many_turns_of_the_row_loop(cuda, width, persistent):
+def test_many_iterations_of_the_row_loop(cuda, width, persistent):
     rows = max(19, 500_003 // max(width, 64))
     for norm in NORMS:
         make_case(cuda, norm, (rows, width), residual=BF16, persistent=persistent).check()

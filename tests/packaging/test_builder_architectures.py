@@ -77,3 +77,10 @@ def test_each_card_is_compiled_from_the_nearest_ptx_which_ships_too():
         "-gencode=arch=compute_80,code=[sm_86,compute_80]",
         "-gencode=arch=compute_90,code=[sm_90,sm_120,compute_90]",
     ]
+
+
+def test_fp8_kernels_get_code_for_sm_89_wherever_it_would_run_that_of_sm_80():
+    ada = "-gencode=arch=compute_89,code=[sm_89,compute_89]"
+    assert gencode_flags([80], fp8=True) == [*gencode_flags([80]), ada]
+    assert gencode_flags([89], fp8=True) == ["-gencode=arch=compute_80,code=[compute_80]", ada]
+    assert gencode_flags([75, 90], fp8=True) == gencode_flags([75, 90])

@@ -245,11 +245,11 @@ FUSED_NORM_DEVICE void init_mbarrier(uint32_t mbarrier) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(mbarrier) : "memory");
 }
 
-// Has the next `meet_cluster` publish the mbarriers that this thread has initialized.
+// Has the next `cluster_barrier` publish the mbarriers that this thread has initialized.
 FUSED_NORM_DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Waits for every thread of the cluster. It orders no memory, and so avoids the device-wide fence of `cluster.sync()`.
-FUSED_NORM_DEVICE void meet_cluster() {
+FUSED_NORM_DEVICE void cluster_barrier() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 

@@ -35,12 +35,14 @@ class OutputStage<Float8> {
       unrolled<Tile::kElements>([&](int i) { y[i] *= boost; });
     } else {
       const auto largest_in_pack = [&](int k) {
-        const float found = fold_tree<Tile::kPack>([&](int j) { return fabsf(y[k * Tile::kPack + j]); }, Larger{});
+        const float found =
+            fold_tree<Tile::kPack>([&](int j) { return fabsf(y[k * Tile::kPack + j]); }, MaxMagnitude{});
         return tile.has(k) ? found : 0.f;
       };
-      auto largest = reducer.fold_subwarp(Floats<1>{fold_tree<Tile::kPacks>(largest_in_pack, Larger{})}, Larger{});
-      if (!reducer.template reduce<Fold<1, Larger>>(largest, row, 1)) return false;
-      scale = largest[0] == 0 ? 1.f : Larger{}(largest[0] / kFloat8Max, FLT_MIN);
+      auto largest =
+          reducer.fold_subwarp(Floats<1>{fold_tree<Tile::kPacks>(largest_in_pack, MaxMagnitude{})}, MaxMagnitude{});
+      if (!reducer.template reduce<Fold<1, MaxMagnitude>>(largest, row, 1)) return false;
+      scale = largest[0] == 0 ? 1.f : MaxMagnitude{}(largest[0] / kFloat8Max, FLT_MIN);
       if (tile.has(0) && tile.column(0) == 0) args_.row_scales[row] = scale;
     }
     const float inverse = 1.f / scale;

@@ -12,8 +12,8 @@ struct Add {
   FUSED_NORM_DEVICE float operator()(float a, float b) const { return a + b; }
 };
 
-// Of magnitudes. Their bits order them, with NaN above all, where fmaxf would drop it.
-struct Larger {
+// The larger of two values that are not negative. Their bits order them, with NaN above all, where fmaxf would drop it.
+struct MaxMagnitude {
   FUSED_NORM_DEVICE float operator()(float a, float b) const {
     return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
   }
@@ -96,14 +96,14 @@ class RowReducer {
       if (!in_cluster()) return;
       if (threadIdx.x < 2) ptx::init_mbarrier(ptx::shared_address(&scratch().arrived[threadIdx.x]));
       ptx::fence_mbarrier_init();
-      ptx::meet_cluster();
+      ptx::cluster_barrier();
     }
   }
 
   // All threads must call it after their last reduction, so that no block of a cluster ends with a send in flight.
   FUSED_NORM_DEVICE void finish() const {
     if constexpr (ptx::kHasClusters) {
-      if (in_cluster()) ptx::meet_cluster();
+      if (in_cluster()) ptx::cluster_barrier();
     }
   }
 
@@ -205,7 +205,7 @@ class RowReducer {
     return {slice_, partial, layout_.subwarps > 8};
   }
 
-  FUSED_NORM_DEVICE bool in_cluster() const { return gridDim.y > 1 && !(kRelaunches && layout_.partials); }
+  FUSED_NORM_DEVICE bool in_cluster() const { return kRelaunches ? layout_.cluster : gridDim.y > 1; }
 
   template <typename Partial>
   FUSED_NORM_DEVICE InLanes<Partial> exchange_in_cluster(const Quad& mine, uint32_t count) const {

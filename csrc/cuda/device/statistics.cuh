@@ -75,8 +75,9 @@ class RowStatistics {
     const auto deviation = [&](int i) { return x[i] - (tile_.has(i / Tile::kPack) ? pivot : 0.f); };
     const float squares = sum([&](int i, float s) { return fmaf(deviation(i), deviation(i), s); });
     if constexpr (Tile::kPack == 8) {
-      // Packs of 8 hold 16-bit values. The deviations' sum matters where they lie close together, and there fp32 adds
-      // up a warp's 1024 exactly, so it follows from the total.
+      // Packs of 8 hold 16-bit values, so the deviations' sum can come from the total. If the values lie within a few
+      // binades, the total is exact: 1024 terms of 11 bits need 21. If not, they are so far apart that its rounding is
+      // small beside their deviations.
       return {count_, pivot, fmaf(-count_, pivot, total), reducer_.fold_subwarp(Floats<1>{squares})[0]};
     } else {
       const auto sums =

@@ -42,7 +42,7 @@ FUSED_NORM_DEVICE void rebuild_xhat(Values& y, const Values& weight, int width) 
 }
 
 template <typename Traits>
-__global__ void __launch_bounds__(Traits::kThreadsPerSm, 1) backward(const __grid_constant__ BackwardLaunch launch) {
+__global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid_constant__ BackwardLaunch launch) {
   using Tile = typename Traits::Tile;
   using Values = typename Tile::Values;
   using Index = std::conditional_t<Traits::kGeneral, int64_t, uint32_t>;
@@ -178,8 +178,9 @@ struct LeanBackward {
   static constexpr Stage kGradResidualOut = kStageOf<Sum>, kGradInput = Stage::kAlways;
   static constexpr Stage kGradResidual = kStageOf<GradResidual>, kDropout = Stage::kNever, kFromOutput = Stage::kNever;
   // Two rows of 5120 fit an SM where 96 registers are enough, which a bound of 640 threads asks of the compiler.
-  static constexpr bool kIsSmall = Tile::kPack == 8 && (kNorm == Norm::kRms || kGradResidualOut == Stage::kNever);
-  static constexpr int kThreadsPerSm = kIsSmall ? 640 : kMaxThreads;
+  static constexpr bool kFitsIn96Registers =
+      Tile::kPack == 8 && (kNorm == Norm::kRms || kGradResidualOut == Stage::kNever);
+  static constexpr int kLaunchBound = kFitsIn96Registers ? 640 : kMaxThreads;
 
   static Kernel kernel_for(const BackwardArgs& args, Needs needs) {
     return backward_kernel_for<LeanBackward>(args, needs);
@@ -199,7 +200,7 @@ struct GeneralBackward {
   static constexpr bool kGeneral = true, kGradBias = true;
   static constexpr Stage kGradResidualOut = Stage::kIfAsked, kGradInput = Stage::kIfAsked;
   static constexpr Stage kGradResidual = Stage::kIfAsked, kDropout = Stage::kIfAsked, kFromOutput = Stage::kIfAsked;
-  static constexpr int kThreadsPerSm = kMaxThreads;
+  static constexpr int kLaunchBound = kMaxThreads;
 
   static Kernel kernel_for(const BackwardArgs& args, Needs needs) {
     return backward_kernel_for<GeneralBackward>(args, needs);

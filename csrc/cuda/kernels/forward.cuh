@@ -87,7 +87,7 @@ Kernel forward_kernel_for(const ForwardArgs& args, Needs needs) {
   using Sum = typename Traits::Sum;
   using Parameter = typename Traits::Parameter;
   // Rounding to fp32 changes nothing, unless it keeps the product apart from the sum with the bias.
-  const bool rounds = args.round_before_weight && (args.input.dtype != DType::kFloat32 || args.bias.data);
+  const bool rounds = args.round_before_weight && (args.input.dtype != DType::kFloat32 || stages_bias(args));
   const bool has_stages = allows(Traits::kResidual, args.residual.data) &&
                           allows(Traits::kResidual, args.residual_out.data) &&
                           allows(Traits::kDropout, args.dropout.seed) && allows(Traits::kRoundBeforeWeight, rounds) &&

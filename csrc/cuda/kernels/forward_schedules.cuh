@@ -96,10 +96,11 @@ class OneShot {
   // is no room for the bias even then, and it waits for its use.
   template <typename T>
   static constexpr int kWords = T::kBits ? Tile::kPacks * words_in<T>(Tile::kPack) : 0;
-  static constexpr int kSpareWords = 80 - kWords<Input> - kWords<Sum>;
+  static constexpr int kRegistersForLoads = 80;  // of 128: the rest hold addresses and the first results
+  static constexpr int kSpareWords = kRegistersForLoads - kWords<Input> - kWords<Sum>;
   static constexpr bool kWeightFirst = kWords<Parameter> <= kSpareWords;
   static constexpr bool kBiasFirst = 2 * kWords<Parameter> <= kSpareWords;
-  static constexpr bool kBiasLast = kWords<Parameter> > 16 && Sum::kBits > 0;
+  static constexpr bool kBiasLast = kWords<Parameter> == 32 && Sum::kBits > 0;
 
  public:
   FUSED_NORM_DEVICE OneShot(const ForwardLaunch& launch, const Tile& columns)

@@ -29,6 +29,7 @@ void check_block_exit(const Block& block) {
 void retire(Warp& w) {
   // PTX does not promise that the send survives this, and compute-sanitizer asks for the barrier.
   if (w.is_sending) fail("a sender exits with no cluster barrier after its st.async");
+  if (!w.copies.empty()) fail("a thread exits with a cp.async in flight");
   Block& block = *w.block;
   Cluster& cluster = *block.cluster;
   block.live_warps--;

@@ -127,10 +127,11 @@ PLANTED = {
     "another lane's copy": Planted(
         COPY + "HOLE" + read_neighbour(1), SYNC + WAIT, WAIT + SYNC, SHARED_RACE, swapped(32, 1)
     ),
-    # The twin also refills a slot right after reading it, and exits with that copy in flight.
+    # The twin also refills a slot right after reading it.
     "reuse under a copy": Planted(
-        COPY + WAIT + read_neighbour(0) + COPY + "HOLE", "st.shared.u32 [%s4], 0;", "", "in flight", IOTA
+        COPY + WAIT + read_neighbour(0) + COPY + "HOLE" + WAIT, "st.shared.u32 [%s4], 0;", "", "in flight", IOTA
     ),
+    "exit under a copy": Planted(COPY + WAIT + read_neighbour(0) + COPY + "HOLE", "", WAIT, "exits with a cp", IOTA),
     "two blocks write one word": Planted(
         "mad.wide.u32 %d1, %ctaid.x, HOLE, %b4; st.global.u32 [%d1], %t;",
         "124",

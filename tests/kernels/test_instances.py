@@ -1,0 +1,114 @@
+"""Which compiled instance takes a call, and that the choice changes no bit."""
+
+import pytest
+import torch
+from backends import Backend
+from cases import BF16, BY_ROW, F16, F32, NORMS, assert_same_bits, assert_same_results, make_case, short, tuned
+from fp8 import run_fp8
+from simulator import simulate
+
+import fused_norm
+
+SIMULATED = Backend("cuda", "cpu")
+USUAL = [(dtype, {"residual": residual}) for dtype in (BF16, F16, F32) for residual in (None, dtype)]
+for narrow in (BF16, F16):  # what autocast and an fp32 residual stream bring
+    USUAL += [
+        (F32, {"out_dtype": narrow}),
+        (F32, {"out_dtype": narrow, "residual": F32}),
+        (narrow, {"residual": F32}),
+        (narrow, {"out_dtype": F32, "parameters": F32}),
+    ]
+
+
+def launched(case):
+    with simulate("sm_90", sm_count=2) as gpu:
+        results = case.run()
+    return results, [launch.kernel for launch in gpu.launches[:2]]
+
+
+def with_two_strides(tensor):
+    """The same values, with a gap after each index of the first dimension."""
+    return torch.cat([tensor, tensor], 1)[:, : tensor.shape[1]]
+
+
+@pytest.mark.parametrize(("dtype", "options"), USUAL, ids=short)
+@pytest.mark.parametrize("norm", NORMS)
+def test_usual_calls_are_lean_and_the_general_instances_give_their_bits(norm, dtype, options):
+    case = make_case(SIMULATED, norm, (2, 9, 1152), dtype, **options)
+    expected, (forward, backward) = launched(case.but(persistent=True))
+    assert "LeanForward" in forward and "Looping" in forward and "LeanBackward" in backward
+
+    strided = case.but(input=with_two_strides(case.input), grad_output=with_two_strides(case.grad_output))
+    results, (forward, backward) = launched(strided.but(persistent=True))
+    assert "GeneralForward" in forward and "GeneralBackward" in backward
+    assert_same_results(results, expected)
+
+    results, (forward, _) = launched(strided.but(persistent=False))
+    assert "LeanForward" in forward and "OneShot" in forward
+    assert_same_results(results, expected, BY_ROW)
+
+
+def test_strides_change_no_bit_of_a_parameters_gradient():
+    """Here an SM holds two lean blocks, but only one of the general instance."""
+    case = make_case(SIMULATED, "layer", (2, 20, 5120), parameters=F32)
+    assert_same_results(launched(case.but(input=with_two_strides(case.input)))[0], launched(case)[0])
+
+
+OPTIONS = [
+    {"round_before_weight": True},
+    {"round_before_weight": True, "residual": BF16, "bias": True},
+    {"residual": BF16, "dropout_p": 0.3},
+    {"parameters": F32, "zero_centered": True},
+    {"residual": F16, "out_dtype": F32},
+    {"bias": False},
+]
+
+
+@pytest.mark.parametrize("width", [100, 771, 2304, 16392])
+@pytest.mark.parametrize("options", OPTIONS, ids=short)
+def test_the_one_shot_kernel_has_every_option_and_the_loops_bits(options, width):
+    for norm in NORMS:
+        case = make_case(SIMULATED, norm, (2, 2, width), **options)
+        case = case.but(input=with_two_strides(case.input))
+        runs = {}
+        for schedule, persistent in (("Looping", True), ("OneShot", False)):
+            torch.manual_seed(1)
+            runs[schedule], (forward, _) = launched(case.but(persistent=persistent))
+            assert schedule in forward
+        assert_same_results(runs["OneShot"], runs["Looping"], BY_ROW)
+
+
+@pytest.mark.parametrize("scale", [None, torch.tensor(0.01)])
+def test_lean_fp8_has_the_general_instances_bits(scale):
+    case = make_case(SIMULATED, "rms", (2, 3, 4096), residual=BF16, persistent=True)
+    with simulate("sm_90") as gpu:
+        lean, general = run_fp8(case, scale), run_fp8(case.but(input=with_two_strides(case.input)), scale)
+    assert "Lean" in gpu.launches[0].kernel and "General" in gpu.launches[1].kernel
+    for result, expected in zip(general, lean, strict=True):
+        assert_same_bits(result, expected)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=short)
+def test_a_converted_llama_norm_is_lean(dtype):
+    case = make_case(SIMULATED, "rms", (3, 576), dtype, round_before_weight=True)
+    for persistent in (True, False):
+        assert all("Lean" in kernel for kernel in launched(case.but(persistent=persistent))[1])
+
+
+def test_a_product_that_rounds_to_zero_has_one_sign():
+    """The lean loop takes parameters of any dtype, but here the one-shot kernel is the general one."""
+    options = {"parameters": F16, "out_dtype": F16, "bias": False, "round_before_weight": True}
+    case = make_case(SIMULATED, "layer", (2, 4096), F32, **options)
+    case = case.but(weight=case.weight * 1e-5)
+    assert_same_results(*(launched(case.but(persistent=persistent))[0] for persistent in (True, False)), BY_ROW)
+
+
+def test_few_rows_take_the_one_shot_kernel():
+    def kernel(rows):
+        fused_norm.rms_norm(torch.ones(rows, 4096, dtype=BF16), 4096)
+        return gpu.launches[-1].kernel
+
+    with simulate("sm_90", sm_count=4) as gpu:
+        assert "OneShot" in kernel(1) and "OneShot" in kernel(32) and "Looping" in kernel(33)
+        with tuned(gpu.module, one_shot_threads=0):
+            assert "Looping" in kernel(1)
