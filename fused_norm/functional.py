@@ -4,7 +4,7 @@ zero_centered        Multiply by `1 + weight`, added in fp32.
 round_before_weight  Round as Hugging Face's Llama does: the normalized value, then the product, then the bias sum.
 out_dtype            By default the input's dtype or, under autocast, the autocast dtype.
 memory_efficient     Save the output for backward in place of the input, where the parameters make that safe.
-persistent           True: a grid sized to the GPU loops over the rows. False: a block per tile of rows.
+persistent           True: a grid sized to the GPU loops over the rows. False: the grid grows with the rows.
                      None: the planner chooses. The output and the input's gradient have the same bits either way.
 """
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from cases import BF16, BY_ROW, DTYPES, F16, NORMS, assert_same_bits, assert_same_results, function, make_case
+from cases import BF16, BY_ROW, DTYPES, F16, NORMS, assert_same_bits, assert_same_results, function, make_case, tuned
 from simulator import runtime, simulate
 
 import fused_norm
@@ -128,15 +128,15 @@ def untouched(shape, dtype):
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
-@pytest.mark.parametrize("shape", [(524289, 4096), (1048641, 4096), (1048641, 4097), (2**32 + 5, 8)], ids=str)
+@pytest.mark.parametrize("shape", [(524289, 4096), (1048641, 4096), (1048641, 4097), (2**32 + 2**28, 8)], ids=str)
 def test_offsets_beyond_32_bits_in_the_simulator(shape):
-    """Only the last block runs. test_gpu.py runs the whole of such tensors."""
+    """Only the last block runs, which the tuning gives the last row. test_gpu.py runs the whole of such tensors."""
     rows, width = shape
     options = Options(width, True, 1e-5, persistent=False)
     x, dy, y, dx = (untouched(shape, F16) for _ in range(4))
     statistics = untouched((2, rows), torch.float32)
     x[-1], dy[-1] = torch.randn(width), torch.randn(width)
-    with simulate("sm_90") as gpu:
+    with simulate("sm_90") as gpu, tuned(gpu.module, backward_tile=1):
         alone = x[-1:].clone().requires_grad_()
         expected = fused_norm.layer_norm(alone, width, persistent=False)
         expected.backward(dy[-1:])
