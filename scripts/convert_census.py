@@ -22,7 +22,6 @@ import transformers
 from torch import Tensor, nn
 
 import fused_norm
-from fused_norm._convert._converted import serves
 
 WIDTH = 64
 REQUIRED_SHARE = 0.85
@@ -90,28 +89,45 @@ def outputs(module: nn.Module, input: Tensor, autocast: bool) -> list[Tensor]:
     return [output, *torch.autograd.grad(output, leaves, grad_output)]
 
 
-def agree(ours: Tensor, theirs: Tensor, roundoff: float) -> bool:
+def agree(ours: Tensor, theirs: Tensor, roundoff: float, row_dim: int) -> bool:
     """Nearly all elements are equal to fp32's accuracy, and the rest fell the other way in a rounding."""
     if ours.dtype != theirs.dtype or ours.shape != theirs.shape:
         return False
-    error, size = (ours.double() - theirs.double()).abs(), theirs.double().abs().amax(-1, keepdim=True)
+    ours, theirs = (tensor.double().movedim(row_dim % tensor.dim(), -1) for tensor in (ours, theirs))
+    error, size = (ours - theirs).abs(), theirs.abs().amax(-1, keepdim=True)
     return bool((error > 1e-5 * size).double().mean() <= 0.01 and (error <= (1e-5 + 2 * roundoff) * size).all())
+
+
+def sample_input(converted: nn.Module) -> Tensor:
+    """Rows of many sizes. A channels-first norm gets them in channels-last memory format."""
+    recipe = vars(converted)["_fused_norm_recipe"]
+    shape, ranks = recipe["shape"] or (WIDTH,), recipe.get("channels_first")
+    leading = (3, 11) if ranks is None else (3, 11, 2, 2)[: ranks[0] - 1]
+    rows = (torch.randn(*leading, *shape) + 0.5) * 10 ** (3 * torch.rand(*leading, *[1] * len(shape)) - 2.5)
+    return rows if ranks is None else rows.movedim(-1, 1)
+
+
+def stays_on_the_kernels(converted: nn.Module, dtype: torch.dtype) -> bool:
+    """A converted norm warns when it first runs its own forward, so this asks a fresh copy."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ran = outputs(copy.deepcopy(converted).to(dtype), sample_input(converted).to(dtype), autocast=False)
+    return bool(ran) and not any("own forward" in str(warning.message) for warning in caught)
 
 
 def is_unchanged(original: nn.Module, converted: nn.Module) -> bool:
     fresh = {name: torch.randn(tensor.shape) for name, tensor in original.state_dict().items()}
-    shape = next((tensor.shape for tensor in fresh.values()), (WIDTH,))
     for parameter_dtype in DTYPES:
         for module in (original, converted):
             module.to(parameter_dtype).load_state_dict(fresh)
         for input_dtype in DTYPES:
-            row_sizes = 10 ** (3 * torch.rand(3, 11, *[1] * len(shape)) - 2.5)
-            input = ((torch.randn(3, 11, *shape) + 0.5) * row_sizes).to(input_dtype)
+            input = sample_input(converted).to(input_dtype)
+            row_dim = -1 if input.stride(-1) == 1 else 1
             roundoff = max(torch.finfo(dtype).eps for dtype in (input_dtype, parameter_dtype))
             for autocast in (False, True):
                 ours, theirs = outputs(converted, input, autocast), outputs(original, input, autocast)
                 if len(ours) != len(theirs) or not all(
-                    agree(*pair, roundoff) for pair in zip(ours, theirs, strict=True)
+                    agree(*pair, roundoff, row_dim) for pair in zip(ours, theirs, strict=True)
                 ):
                     return False
     return True
@@ -127,7 +143,9 @@ def outcome(path: str, name: str) -> str:
         return f"skipped: {report.skipped.get('', 'it has child modules')}"
     if not is_unchanged(original, converted):
         return "CHANGED"
-    return "converted" if serves(vars(converted)["_fused_norm_recipe"], torch.bfloat16) else "converted, not in bf16"
+    if not stays_on_the_kernels(converted, torch.float32):
+        return "skipped: it runs its own forward even in fp32"
+    return "converted" if stays_on_the_kernels(converted, torch.bfloat16) else "converted, not in bf16"
 
 
 def main() -> int:

@@ -6,12 +6,12 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import torch
 from torch import nn
 
-from . import _converted, _forms, _formula
-from ._converted import Recipe
-from ._specimen import Doubt, NotANorm, Specimen
+from . import _converted, _forms, _formula, _recipe
+from ._recipe import Recipe
+from ._specimen import NotANorm, NotConvertible, Specimen
+from ._watch import ALREADY_FUSED
 
 _NAMES_SHOWN = 3
 
@@ -41,50 +41,59 @@ def _is_named_like_a_norm(module: nn.Module) -> bool:
     return any(re.search(pattern, cls.__name__) for cls in type(module).__mro__)
 
 
-def _examine(specimen: Specimen) -> Recipe | Doubt:
+def _examine(specimen: Specimen) -> Recipe | NotConvertible:
     try:
         formula = _formula.identify(specimen)
         return {**formula, **_forms.tabulate(specimen, formula)}
-    except Doubt as doubt:
-        return doubt
+    except NotConvertible as error:
+        return error
 
 
-def _convert_module(module: nn.Module, verdicts: dict[tuple, Recipe | Doubt]) -> None:
+def _convert_module(module: nn.Module, verdicts: dict[tuple, Recipe | NotConvertible], under_compile: bool) -> None:
+    _converted.undo_if_outdated(module)
     if _converted.is_converted(module):
-        raise Doubt("it already runs on fused_norm")
+        if not _converted.set_kernels_under_compile(module, under_compile):
+            raise NotConvertible(ALREADY_FUSED)
+        return
     specimen = Specimen(module)
     if specimen.key not in verdicts:
         verdicts[specimen.key] = _examine(specimen)
     verdict = verdicts[specimen.key]
-    if isinstance(verdict, Doubt):
+    if isinstance(verdict, NotConvertible):
         raise verdict
-    if not _converted.serves(verdict, specimen.dtype):
-        raise Doubt(f"the kernels cannot reproduce its rounding in {specimen.dtype}")
-    _converted.install(module, verdict)
+    key = _recipe.dtypes_key(specimen.dtype, specimen.dtype)
+    if verdict["forms"].get(key) is None:
+        raise NotConvertible(_recipe.why_no_form(verdict, key, specimen.dtype, specimen.dtype))
+    _converted.install(module, {**verdict, "kernels_under_compile": under_compile}, specimen.source)
 
 
-def _convert_all(model: nn.Module) -> Report:
+def _convert_all(model: nn.Module, under_compile: bool) -> Report:
     report = Report()
-    verdicts: dict[tuple, Recipe | Doubt] = {}
+    verdicts: dict[tuple, Recipe | NotConvertible] = {}
     for name, module in model.named_modules():
         try:
-            _convert_module(module, verdicts)
+            _convert_module(module, verdicts, under_compile)
             report.converted.append(name)
-        except Doubt as doubt:
-            if not isinstance(doubt, NotANorm) or _is_named_like_a_norm(module):
-                report.skipped[name] = str(doubt)
+        except NotConvertible as error:
+            if not isinstance(error, NotANorm) or _is_named_like_a_norm(module):
+                report.skipped[name] = str(error)
     return report
 
 
-def convert(model: nn.Module) -> Report:
+def convert(model: nn.Module, *, kernels_under_compile: bool = False) -> Report:
     """Puts every LayerNorm and RMSNorm in `model` on the kernels, in place, and reports what it did.
 
     A norm is recognised by what a copy of it computes, whatever its class. It stays the same object, with the same
     parameters, hooks, eps, rounding and output dtype. Anything doubtful is left alone.
+
+    torch.compile and torch.export trace a converted norm's original forward, which they can fuse with the ops around
+    it. With `kernels_under_compile` they call the kernels.
     """
-    if not isinstance(model, torch.nn.Module):
+    if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if not isinstance(kernels_under_compile, bool):
+        raise TypeError(f"kernels_under_compile must be True or False, got {kernels_under_compile!r}")
     # A new thread is outside the caller's autocast, inference mode, default device and fake-tensor mode.
     with warnings.catch_warnings(), ThreadPoolExecutor(1) as thread:
         warnings.simplefilter("ignore")
-        return thread.submit(_convert_all, model).result()
+        return thread.submit(_convert_all, model, kernels_under_compile).result()

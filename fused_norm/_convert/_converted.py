@@ -1,131 +1,83 @@
 """What a converted module is: the same object, moved to a subclass whose forward follows a recipe.
 
-A forward set on the instance would stay bound to it in DataParallel's replicas. Pickles hold the recipe and name
-`blank` by its path, so neither may change: a recipe may only gain keys that are optional.
-
-    subtract_mean, zero_centered   as in `Options`
-    weight, bias                   the attributes that hold them, or None
-    absent                         the parameters that were None
-    eps, eps_attribute             the value, and the attribute to read it from if there is one
-    shape                          of a row when converted; None if the module takes any width
-    keeps_layout                   whether a permuted input gives an output that is permuted alike
-    forms                          (output dtype, rounding) by `dtypes_key`, and by `autocast_key` where that differs;
-                                   None if the module's own forward must serve
+A forward set on the instance would stay bound to it in DataParallel's replicas. Pickles name `blank` by its path and
+hold the recipe as `_fused_norm_recipe`, so neither may move.
 """
 
 import functools
 import inspect
-from collections.abc import Callable
+import warnings
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.arguments import is_number
-from .._core.call import FLOAT32_EPS, Options, Tensors
-from .._core.torch_private import any_autocast
-from .._module_hooks import refuse_script
-from .._routing import route
-from ._specimen import FORWARD_ATTRIBUTES, Doubt, is_own_forward
+from . import _recipe, _source
+from ._bridge import refuse_script, torch_private
+from ._recipe import Recipe
+from ._source import Binding, Source
+from ._specimen import FORWARD_ATTRIBUTES, NotConvertible, is_own_forward
 
-Recipe = dict[str, Any]
-Form = tuple[str, str]
-
-DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-# The last is T5's, given an input wider than its weight: the normalized value is rounded to the output's dtype.
-ROUNDINGS = ("once", "before_weight", "to_output_before_weight")
-DEFAULT_EPS = FLOAT32_EPS  # what eps=None means to nn.RMSNorm
+_reasons_given: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
-def dtypes_key(input_dtype: torch.dtype, parameter_dtype: torch.dtype) -> str:
-    return DTYPE_NAMES.get(input_dtype, "other") + " " + DTYPE_NAMES.get(parameter_dtype, "other")
+def _is_only_traced(output: Any) -> bool:
+    """Whether the call only built a graph or worked out shapes, which is not worth a warning."""
+    if isinstance(output, torch.fx.Proxy) or torch_private.is_fake_tensor(output) or getattr(output, "is_meta", False):
+        return True
+    return torch_private.is_jit_tracing() or torch.onnx.is_in_onnx_export()
 
 
-def autocast_key(key: str, device_type: str, dtype: torch.dtype) -> str:
-    return key + " " + device_type + " " + DTYPE_NAMES.get(dtype, "other")
+def _warn_once(module: nn.Module, reason: str, output: Any) -> None:
+    given = _reasons_given.setdefault(module, set())
+    if reason not in given and not _is_only_traced(output):
+        given.add(reason)
+        message = f"A converted {type(module).__name__} is running its own forward, not fused_norm's kernels: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def serves(recipe: Recipe, dtype: torch.dtype) -> bool:
-    """Whether the kernels take the calls of a model that is all in `dtype`."""
-    return recipe["forms"].get(dtypes_key(dtype, dtype)) is not None
-
-
-def compute(
-    forward: Callable[..., Tensors],
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    shape: tuple[int, ...],
-    eps: float,
-    recipe: Recipe,
-    form: Form,
-) -> Tensor:
-    """`forward` is the route's or the reference's."""
-    out_dtype, rounding = _DTYPES[form[0]], form[1]
-    options = Options(shape, recipe["subtract_mean"], eps, recipe["zero_centered"], rounding == "before_weight")
-    if rounding != "to_output_before_weight":
-        return forward({"input": input, "weight": weight, "bias": bias}, {"output": out_dtype}, options)["output"]
-    output = forward({"input": input}, {"output": out_dtype}, options)["output"]
-    if weight is not None:
-        output = output * (weight + 1 if recipe["zero_centered"] else weight)
-    return output if bias is None else output + bias
-
-
-def _form(recipe: Recipe, input: Tensor, parameter_dtype: torch.dtype) -> Form | None:
-    key, forms = dtypes_key(input.dtype, parameter_dtype), recipe["forms"]
-    if any_autocast():
-        kind = "cuda" if input.is_cuda else "cpu"
-        if torch.is_autocast_enabled(kind):
-            return forms.get(autocast_key(key, kind, torch.get_autocast_dtype(kind)), forms.get(key))
-    return forms.get(key)
-
-
-def _follow(recipe: Recipe | None, module: nn.Module, input: Any) -> Tensor | None:
-    """Returns None for a call unlike those that were tried when the module was converted."""
-    if recipe is None or not isinstance(input, Tensor) or input.is_nested or not (input.is_cuda or input.is_cpu):
-        return None
-    for name in recipe["absent"]:
-        if getattr(module, name, None) is not None:
-            return None
-    weight = None if recipe["weight"] is None else getattr(module, recipe["weight"])
-    bias = None if recipe["bias"] is None else getattr(module, recipe["bias"])
-    if weight is None and recipe["weight"] is not None:
-        return None
-    if route.uses_torch_ops({"input": input, "weight": weight, "bias": bias}):
-        return None  # its own are as good as the reference's, and ONNX has a single op for torch's
-    parameter = bias if weight is None else weight
-    if parameter is None:
-        shape, parameter_dtype = recipe["shape"] or tuple(input.shape[-1:]), torch.float32
-    else:
-        shape, parameter_dtype = tuple(parameter.shape), parameter.dtype
-        if bias is not None and (bias.dtype != parameter_dtype or bias.shape != shape):
-            return None
-    eps = recipe["eps"] if recipe["eps_attribute"] is None else getattr(module, recipe["eps_attribute"])
-    if eps is None and recipe["eps"] == DEFAULT_EPS:
-        eps = DEFAULT_EPS
-    form = _form(recipe, input, parameter_dtype)
-    if form is None or not is_number(eps):  # torch.compile takes a numpy scalar for an array
-        return None
-    if len(shape) == 0 or shape[-1] == 0 or tuple(input.shape[-len(shape) :]) != shape:
-        return None
-    output = compute(route.forward, input, weight, bias, shape, eps, recipe, form)
-    if recipe["keeps_layout"] and not input.is_contiguous():  # the model may permute it back and take a view
-        alike = torch.empty_like(input, dtype=output.dtype)
-        return output if alike.is_contiguous() else alike.copy_(output)
-    return output
+def _why_outdated(
+    module: Any, original: Any, bindings: tuple[Binding, ...], function_names: tuple[str, ...]
+) -> str | None:
+    """What has changed since the trials, so that the recipe may no longer describe the module."""
+    recipe = module._fused_norm_recipe
+    if recipe is None:
+        return "it was constructed after `convert`"
+    for owner, name, function in bindings:
+        if owner is original and name != "forward":  # which a subclass or the instance may override too
+            is_patched = getattr(type(module), name, None) is not function or name in module.__dict__
+        else:
+            is_patched = getattr(owner, name, None) is not function
+        if is_patched:
+            return f"`{name}` has been patched since `convert`"
+    if recipe.get("functions", function_names) != function_names:
+        return "its class's code is not the code that `convert` tried"
+    setting = _recipe.changed_setting(recipe, module)
+    return None if setting is None else f"its `{setting}` has changed since `convert`"
 
 
 @functools.cache
-def _subclass(original: Any) -> Any:
-    input_name = list(inspect.signature(original.forward).parameters)[1]
+def _subclass(original: Any, source: Source) -> Any:
+    input_name = [*inspect.signature(original.forward).parameters, "", ""][1]  # a patch may name no input
+    bindings, function_names = source.bindings, source.function_names()
 
     @functools.wraps(original.forward, updated=())
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        output = None
-        if len(args) + len(kwargs) == 1:
-            output = _follow(self._fused_norm_recipe, self, args[0] if args else kwargs.get(input_name))
-        return original.forward(self, *args, **kwargs) if output is None else output
+        recipe, input = self._fused_norm_recipe, args[0] if args else kwargs.get(input_name)
+        is_compiled = torch.compiler.is_compiling() or torch_private.is_functional_tensor(input)
+        if is_compiled and not (recipe is not None and recipe.get("kernels_under_compile")):
+            return original.forward(self, *args, **kwargs)  # which the compiler can fuse with its neighbours
+        result: Tensor | str | None = _why_outdated(self, original, bindings, function_names)
+        if result is None:
+            is_one_input = len(args) + len(kwargs) == 1
+            result = _recipe.follow(recipe, self, input) if is_one_input else "it was given more than an input"
+        if not isinstance(result, str):
+            return result
+        output = original.forward(self, *args, **kwargs)
+        if not is_compiled:
+            _warn_once(self, result, output)
+        return output
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         if type(self) is not subclass:
@@ -133,29 +85,64 @@ def _subclass(original: Any) -> Any:
         return blank, (original,), self.__getstate__()
 
     forward.__name__ = "forward"  # a bound method is pickled by this name
+    # torch.compile limits the graphs of each code object, so classes must not share one.
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
     # Libraries find norms by the class's name, and torch.fx finds its leaves by the class's module.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
     methods = {"forward": forward, "__reduce_ex__": __reduce_ex__, "__prepare_scriptable__": refuse_script}
-    subclass = type(original)(original.__name__, (original,), {**names, **methods, "_fused_norm_recipe": None})
+    data = {"_fused_norm_recipe": None, "_fused_norm_origin": (original, source, forward)}
+    subclass = type(original)(original.__name__, (original,), {**names, **methods, **data})
     return subclass
 
 
 def blank(original: type) -> nn.Module:
     """An instance for pickle or deepcopy to fill."""
-    return object.__new__(_subclass(original))
+    return object.__new__(_subclass(original, _source.read(original)))
 
 
 def is_converted(module: nn.Module) -> bool:
     forward = inspect.getattr_static(type(module), "forward")  # TorchScript's raises when read from the class
     is_ours = inspect.isfunction(forward) and str(forward.__module__).startswith("fused_norm.")
-    return is_ours or "_fused_norm_recipe" in vars(module)
+    return is_ours or hasattr(type(module), "_fused_norm_recipe")
 
 
-def install(module: nn.Module, recipe: Recipe) -> None:
+def _change_class(module: nn.Module, cls: Any) -> None:
+    bound = [name for name in FORWARD_ATTRIBUTES if is_own_forward(module, vars(module).get(name))]
+    module.__class__ = cls
+    vars(module).update({name: cls.forward.__get__(module) for name in bound})
+
+
+def install(module: nn.Module, recipe: Recipe, source: Source) -> None:
     original: Any = type(module)
-    stale = [name for name in FORWARD_ATTRIBUTES if is_own_forward(module, vars(module).get(name))]
     try:
-        module.__class__ = subclass = _subclass(original)
-    except Exception as error:
-        raise Doubt(f"its class cannot be subclassed ({error})") from None
-    vars(module).update({name: subclass.forward.__get__(module) for name in stale}, _fused_norm_recipe=recipe)
+        _change_class(module, _subclass(original, source))
+    except Exception as error:  # a metaclass or __init_subclass__ may raise anything
+        raise NotConvertible(f"its class cannot be subclassed ({error})") from None
+    vars(module)["_fused_norm_recipe"] = {**recipe, "functions": source.function_names()}
+    _reasons_given.pop(module, None)
+
+
+def undo_if_outdated(module: nn.Module) -> None:
+    """Gives a converted module its old class back if its recipe no longer holds, so that it can be tried again."""
+    cls: Any = type(module)
+    if not hasattr(cls, "_fused_norm_origin"):
+        return
+    original, source, forward = cls._fused_norm_origin
+    reason = _why_outdated(module, original, source.bindings, source.function_names())
+    if cls.forward is not forward:
+        raise NotConvertible("it was converted, and its forward has been replaced since")
+    if reason is None:
+        return
+    if cls.__base__ is not original or source.names & vars(cls).keys() - {"forward"}:
+        raise NotConvertible(f"{reason}, and converting it again would undo a later change to its class")
+    _change_class(module, original)
+    vars(module).pop("_fused_norm_recipe", None)
+
+
+def set_kernels_under_compile(module: nn.Module, wanted: bool) -> bool:
+    """Returns whether that changed anything."""
+    recipe = vars(module).get("_fused_norm_recipe")
+    if recipe is None or recipe.get("kernels_under_compile", False) == wanted:
+        return False
+    vars(module)["_fused_norm_recipe"] = {**recipe, "kernels_under_compile": wanted}
+    return True

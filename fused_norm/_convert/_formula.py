@@ -8,46 +8,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._accuracy import Truth, truths
-from .._core.arguments import is_number
 from . import _samples
-from ._converted import DEFAULT_EPS, Recipe
-from ._specimen import Doubt, NotANorm, Specimen
-from ._watch import Watch
+from ._bridge import Truth, is_number, truths
+from ._recipe import DEFAULT_EPS, Recipe
+from ._specimen import NotANorm, NotConvertible, Specimen, WrongInput
+from ._watch import Watch, make_a_norm
 
 _SIZES = (1.0, 1e-3, 1e-2, 1e-4, 1e-6, 1e-9, 30.0, 1e4)
 _LEADING_SHAPES = ((len(_SIZES),), (2, 3), (2, 3, 2), (2, 1, 3, 2))
+_CHANNELS_FIRST_RANKS = (4, 3, 5, 2)  # the likeliest first
 _MAX_WIDTH = 2**18  # at which a trial, with its float64 truths, takes about 300 MB
 _MAX_SQUARE_WIDTH = 128
 _ANY_WIDTH_SHAPES = ((96,), (37,), (1024,))
 # In allowances of the accuracy rule. A chain of torch ops rounds more often than a kernel does.
 _OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = 2, 16
-_NO_MATCH = "it does not compute a LayerNorm or RMSNorm over its last dimensions"
+_NO_MATCH = "it does not compute a LayerNorm or RMSNorm"
 
 
-def _fixed_shape(specimen: Specimen) -> tuple[int, ...] | None:
+def _row_shape(specimen: Specimen) -> tuple[int, ...] | None:
+    """None if the module does not say."""
     declared = specimen.settings.get("normalized_shape")
-    if specimen.shape is not None or not declared:
-        return specimen.shape
+    if specimen.parameter_shape is not None or not declared:
+        return specimen.parameter_shape
     sizes = tuple(declared) if isinstance(declared, (tuple, list)) else (declared,)
     return sizes if all(isinstance(size, int) and size > 0 for size in sizes) else None
 
 
-def trial_shapes(fixed_shape: tuple[int, ...] | None) -> tuple[tuple[int, ...], ...]:
-    return _ANY_WIDTH_SHAPES if fixed_shape is None else (fixed_shape,)
-
-
-def _screen(specimen: Specimen, shape: tuple[int, ...]) -> set[float]:
-    """Dismisses most modules before anything of their size is allocated. Returns the constants that forward uses."""
-    watch = Watch()
-    tensors = {name: torch.ones((), dtype=torch.float32).expand(shape) for name in specimen.tensor_names}
-    try:
-        specimen.run(torch.ones((), dtype=torch.float32).expand(1, 2, *shape), tensors, watch)
-    except Doubt as doubt:
-        raise doubt if watch.saw_a_norm else NotANorm(str(doubt)) from None
-    if not watch.saw_a_norm:
-        raise NotANorm(_NO_MATCH)
-    return watch.constants
+def trial_shapes(row_shape: tuple[int, ...] | None) -> tuple[tuple[int, ...], ...]:
+    return _ANY_WIDTH_SHAPES if row_shape is None else (row_shape,)
 
 
 def _candidates(specimen: Specimen, constants: set[float]) -> Iterator[Recipe]:
@@ -66,13 +54,15 @@ def _candidates(specimen: Specimen, constants: set[float]) -> Iterator[Recipe]:
 
 
 class _Trial:
-    def __init__(self, specimen: Specimen, leading: tuple[int, ...], shape: tuple[int, ...], **changes: Any) -> None:
+    def __init__(
+        self, specimen: Specimen, channels_first: bool, leading: tuple[int, ...], shape: tuple[int, ...], **changes: Any
+    ) -> None:
         self._width = math.prod(shape)
         self._input = _samples.rows(leading, shape, _SIZES).requires_grad_()
         self._tensors = _samples.parameters(specimen.tensor_names, shape)
         for tensor in self._tensors.values():
             tensor.requires_grad_()
-        self._output = specimen.run(self._input, self._tensors, **changes)
+        self._output = specimen.run(self._input, self._tensors, channels_first, **changes)
 
     def _truths(self, formula: Recipe, grad_output: Tensor | None = None) -> dict[str, Truth]:
         weight, bias = (formula[role] and self._tensors[formula[role]].flatten() for role in ("weight", "bias"))
@@ -115,7 +105,26 @@ class _Trial:
         return all(self._agree(expected[name], gradient, _GRADIENT_TOLERANCE) for name, gradient in pairs)
 
 
-def _eps_attribute(specimen: Specimen, formula: Recipe, shape: tuple[int, ...]) -> str | None:
+def _first_trial(specimen: Specimen, channels_first: bool, dims: int, shape: tuple[int, ...], **changes: Any) -> _Trial:
+    """Has a row of every size, in `dims` leading dimensions."""
+    leading = _samples.leading_shape(len(_SIZES), dims)
+    return _Trial(specimen, channels_first, leading, shape, **{"training": True, **changes})
+
+
+def _match(specimen: Specimen, channels_first: bool, dims: int, shape: tuple[int, ...]) -> Recipe:
+    """The formula that gives the module's output for one input with `dims` leading dimensions."""
+    # A run on tensors without memory dismisses most modules before anything of their size is allocated.
+    watch, one = Watch(), torch.ones((), dtype=torch.float32)
+    tensors = {name: one.expand(shape) for name in specimen.tensor_names}
+    specimen.run(one.expand(*[2] * dims, *shape), tensors, channels_first, watch)
+    if make_a_norm(watch.ops):
+        trial = _first_trial(specimen, channels_first, dims, shape)
+        for formula in filter(trial.has_output_of, _candidates(specimen, watch.constants)):
+            return formula
+    raise NotConvertible(_NO_MATCH + (f" over all of its parameters' shape, {shape}" if len(shape) > 1 else ""))
+
+
+def _eps_attribute(specimen: Specimen, formula: Recipe, dims: int, shape: tuple[int, ...]) -> str | None:
     """The setting that forward reads eps from, so that a later change to it still takes effect."""
     other = {**formula, "eps": 4 * formula["eps"] + 1e-5}
     for name, value in specimen.settings.items():
@@ -123,40 +132,75 @@ def _eps_attribute(specimen: Specimen, formula: Recipe, shape: tuple[int, ...]) 
         # The formula has eps as an op saw it, which may be rounded to fp32.
         if is_number(eps) and math.isclose(eps, formula["eps"], rel_tol=2**-23):
             try:
-                if _Trial(specimen, _LEADING_SHAPES[0], shape, **{name: other["eps"]}).has_output_of(other):
-                    return name
-            except Doubt:
+                trial = _first_trial(specimen, "channels_first" in formula, dims, shape, **{name: other["eps"]})
+            except NotConvertible:
                 continue
+            if trial.has_output_of(other):
+                return name
     return None
 
 
-def identify(specimen: Specimen) -> Recipe:
-    """Returns the part of a recipe that holds for every dtype, or raises a Doubt."""
-    fixed_shape = _fixed_shape(specimen)
-    shapes = trial_shapes(fixed_shape)
+def _confirm(specimen: Specimen, formula: Recipe, leading_dims: list[int]) -> Recipe:
+    """Holds the module to `formula` for other inputs, in eval mode and in backward. Returns the formula completed."""
+    channels_first, shapes = "channels_first" in formula, trial_shapes(formula["shape"])
     width = math.prod(shapes[0])
+    # Some modules choose the dimension to normalize by the input's rank, or by which size equals their width.
+    squares = [(1, width), (1, width, 2), (1, 2, width), (1, 2, 1, width)] if width <= _MAX_SQUARE_WIDTH else []
+    leading_shapes = [leading for leading in (*_LEADING_SHAPES, *squares) if len(leading) in leading_dims]
+    cases = [(leading, shapes[0]) for leading in leading_shapes]
+    cases += [(_samples.leading_shape(len(_SIZES), leading_dims[0]), shape) for shape in shapes[1:]]
+    for training, (leading, shape) in itertools.product((True, False), cases):
+        trial = _Trial(specimen, channels_first, leading, shape, training=training)
+        if not trial.has_output_of(formula):
+            cause = "the input's shape" if training else "training mode"
+            raise NotConvertible(f"what it computes depends on {cause}")
+        if trial.has_own_backward():
+            raise NotConvertible("its forward uses an autograd.Function, whose backward may do more than a norm's")
+    if not _first_trial(specimen, channels_first, leading_dims[0], shapes[0]).has_gradients_of(formula):
+        raise NotConvertible("its gradients are not those of a norm")
+    eps_attribute = _eps_attribute(specimen, formula, leading_dims[0], shapes[0])
+    settings = {name: value for name, value in specimen.named_settings().items() if name != eps_attribute}
+    return {**formula, "eps_attribute": eps_attribute, "absent": specimen.absent, "settings": settings}
+
+
+def _over_last_dimensions(specimen: Specimen, row_shape: tuple[int, ...] | None) -> Recipe:
+    formula = _match(specimen, False, 1, trial_shapes(row_shape)[0])
+    return _confirm(specimen, {**formula, "shape": row_shape}, [len(leading) for leading in _LEADING_SHAPES])
+
+
+def _over_channels(specimen: Specimen, row_shape: tuple[int, ...] | None, earlier: NotConvertible) -> Recipe:
+    """Most such norms take one rank of input. `earlier` is why it is not a norm over the last dimensions."""
+    if row_shape is not None:
+        if max(row_shape) != math.prod(row_shape):
+            raise earlier
+        row_shape = (max(row_shape),)
+    formulas, errors = {}, [earlier]
+    for rank in _CHANNELS_FIRST_RANKS:
+        try:
+            formulas[rank] = _match(specimen, True, rank - 1, trial_shapes(row_shape)[0])
+        except NotConvertible as error:
+            errors.append(error)
+    if not formulas.keys() - {2}:  # with two dimensions, the channels are the last
+        raise next((error for error in errors if not isinstance(error, WrongInput)), earlier)
+    formula = next(iter(formulas.values()))
+    ranks = tuple(rank for rank in formulas if formulas[rank] == formula)
+    placement = {"shape": row_shape, "channels_first": ranks, "parameter_shape": specimen.parameter_shape}
+    return _confirm(specimen, {**formula, **placement}, [rank - 1 for rank in ranks])
+
+
+def identify(specimen: Specimen) -> Recipe:
+    """Returns the part of a recipe that holds for every dtype and layout, or raises NotConvertible."""
+    row_shape = _row_shape(specimen)
+    width = math.prod(trial_shapes(row_shape)[0])
     if not 2 <= width <= _MAX_WIDTH:
         raise NotANorm(f"only widths from 2 to {_MAX_WIDTH} are tried, and it has {width}")
-    constants = _screen(specimen, shapes[0])
-    first = _Trial(specimen, _LEADING_SHAPES[0], shapes[0], training=True)
-    formula = next(filter(first.has_output_of, _candidates(specimen, constants)), None)
-    if formula is None:
-        raise Doubt(_NO_MATCH)
-
-    # Some modules choose the dimension to normalize by the input's rank, or by which size equals their width.
-    leading_shapes = [*_LEADING_SHAPES, *([(1, width), (1, width, 2)] if width <= _MAX_SQUARE_WIDTH else [])]
-    cases = [(leading, shapes[0]) for leading in leading_shapes] + [((2, 4), shape) for shape in shapes[1:]]
-    for (leading, shape), training in itertools.product(cases, (False, True)):
-        trial = _Trial(specimen, leading, shape, training=training)
-        if not trial.has_output_of(formula):
-            raise Doubt("what it computes depends on the input's shape, or on training mode")
-        if trial.has_own_backward():
-            raise Doubt("its forward uses an autograd.Function, whose backward may do more than a norm's")
-    if not first.has_gradients_of(formula):
-        raise Doubt("its gradients are not those of a norm")
-    return {
-        **formula,
-        "eps_attribute": _eps_attribute(specimen, formula, shapes[0]),
-        "absent": specimen.absent,
-        "shape": fixed_shape,
-    }
+    try:
+        try:
+            return _over_last_dimensions(specimen, row_shape)
+        except NotConvertible as error:
+            return _over_channels(specimen, row_shape, error)
+    except NotConvertible as error:
+        reason = str(error)
+    if specimen.tensor_names and row_shape is None:
+        reason += " (it was tried at made-up widths, since sharding hides its own)"
+    raise NotConvertible(reason) if make_a_norm(specimen.ops_seen) else NotANorm(reason)

@@ -10,6 +10,11 @@ def noise(shape: tuple[int, ...], seed: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
 
 
+def leading_shape(count: int, dims: int) -> tuple[int, ...]:
+    """Spreads `count` rows over `dims` dimensions. It must be a multiple of 2 ** (dims - 1)."""
+    return (2,) * (dims - 1) + (count >> (dims - 1),)
+
+
 def rows(leading: tuple[int, ...], shape: tuple[int, ...], sizes: tuple[float, ...]) -> Tensor:
     """Rows of each size in turn, with means far from zero. Small rows show eps, and the means tell the norms apart."""
     count = math.prod(leading)

@@ -9,21 +9,29 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
+from . import _source
+from ._bridge import torch_private
 from ._watch import ForeignOp, Watch
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
+_ZERO3_SERIAL_NUMBER = "ds_id"  # it differs in every module, so none would share a trial
 _SCALARS = (type(None), numbers.Real, str, enum.Enum, torch.dtype, torch.device)
 # accelerate puts a wrapper in the first, and what it wraps in the second.
 FORWARD_ATTRIBUTES = ("forward", "_old_forward")
 
 
-class Doubt(Exception):
+class NotConvertible(Exception):
     """Why a module is left alone."""
 
 
-class NotANorm(Doubt):
+class NotANorm(NotConvertible):
     """The same, for a module that has shown no sign of being a norm."""
+
+
+class WrongInput(NotConvertible):
+    """The forward raised or returned something else, perhaps only because it expects an input of another shape."""
 
 
 class _Sealed:
@@ -33,9 +41,11 @@ class _Sealed:
         self.name = name
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise Doubt(f"its forward uses `{object.__getattribute__(self, 'name')}`, which is not a plain setting")
+        name = object.__getattribute__(self, "name")
+        raise NotConvertible(f"its forward uses `{name}`, which is not a plain setting")
 
-    __getattribute__ = __call__ = __bool__ = __len__ = __getitem__ = __setitem__ = __eq__ = _refuse  # type: ignore[assignment]
+    __getattribute__ = __call__ = __bool__ = __len__ = __getitem__ = __setitem__ = _refuse  # type: ignore[assignment]
+    __eq__ = __hash__ = _refuse  # type: ignore[assignment]
 
 
 def _is_plain(value: object) -> bool:
@@ -52,6 +62,8 @@ def _check_class(module: nn.Module) -> None:
     cls = type(module)
     if isinstance(module, torch.jit.ScriptModule):
         raise NotANorm("it is compiled with TorchScript")
+    if parametrize.is_parametrized(module):
+        raise NotANorm("it has a parametrization")
     if any(module.children()):
         raise NotANorm("it has child modules")
     if "forward" in vars(module) and not any(is_own_forward(module, vars(module).get(n)) for n in FORWARD_ATTRIBUTES):
@@ -59,16 +71,27 @@ def _check_class(module: nn.Module) -> None:
     if not inspect.isfunction(cls.forward):
         raise NotANorm("its forward is not a Python method")
     kinds = [parameter.kind for parameter in inspect.signature(cls.forward).parameters.values()]
-    if len(kinds) != 2 or kinds[1] > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+    if len(kinds) < 2:
+        raise NotANorm("its forward takes no input")
+    if len(kinds) > 2 or kinds[1] == inspect.Parameter.VAR_POSITIONAL:
         raise NotANorm("its forward takes more than an input")
+    if kinds[1] > inspect.Parameter.VAR_POSITIONAL:
+        raise NotANorm("its forward takes its input only by keyword")
     if cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__:
         raise NotANorm("it has its own way of being pickled")
+
+
+def _whole_shape(tensor: Tensor) -> tuple[int, ...] | None:
+    """None if it cannot be told. Between calls, ZeRO-3 leaves a parameter empty and FSDP1 leaves a flat piece of it."""
+    if tensor.dim() == 1 and (len(tensor) == 0 or torch_private.is_fsdp1_shard(tensor)):
+        return tuple(tensor.ds_shape) if hasattr(tensor, "ds_shape") else None
+    return tuple(tensor.shape)
 
 
 def _check_tensors(tensors: list[Tensor]) -> None:
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors):
         raise NotANorm("its parameters are not initialized yet")
-    if len(tensors) > 2 or len({tensor.shape for tensor in tensors}) > 1:
+    if len(tensors) > 2 or len({_whole_shape(tensor) for tensor in tensors}) > 1:
         raise NotANorm("it holds other tensors than a weight and a bias of one shape")
     if len({tensor.dtype for tensor in tensors}) > 1:
         raise NotANorm("its parameters differ in dtype")
@@ -79,49 +102,71 @@ class Specimen:
 
     def __init__(self, module: nn.Module) -> None:
         _check_class(module)
-        slots = {**module._parameters, **module._buffers}
-        tensors = {name: tensor for name, tensor in slots.items() if tensor is not None}
-        _check_tensors(list(tensors.values()))
-        attributes = {
-            name: value for name, value in vars(module).items() if name not in (*_BOOKKEEPING, *FORWARD_ATTRIBUTES)
-        }
         self.cls = type(module)
+        self.source = _source.read(self.cls)
+        slots = {**module._parameters, **module._buffers}
+        held = {**slots, **vars(module)}  # FSDP1 and pruning make a weight a plain attribute
+        tensors = {name: held[name] for name in held if name in self.source.names and isinstance(held[name], Tensor)}
+        _check_tensors(list(tensors.values()))
         self.tensor_names = list(tensors)
-        self.absent = tuple(name for name in slots if name not in tensors)
-        self.shape = next((tuple(tensor.shape) for tensor in tensors.values()), None)
+        self.absent = tuple(name for name, tensor in slots.items() if tensor is None)
+        self.parameter_shape = next((_whole_shape(tensor) for tensor in tensors.values()), None)
         self.dtype = next((tensor.dtype for tensor in tensors.values()), torch.float32)
+        ignored = {*_BOOKKEEPING, *FORWARD_ATTRIBUTES, _ZERO3_SERIAL_NUMBER, *tensors, *self.absent}
+        attributes = {name: value for name, value in held.items() if name not in ignored}
         self.settings = {name: value for name, value in attributes.items() if _is_plain(value)}
         self._sealed = {name: _Sealed(name) for name in attributes if name not in self.settings}
+        self._sealed_slots = {name: self._sealed[name] for name in slots if name in self._sealed}
+        self.ops_seen: set[str] = set()  # in all runs so far
         # Modules with equal keys compute the same.
-        self.key = (self.cls, *tensors, self.absent, self.shape, repr(self.settings), *self._sealed)
+        self.key = (self.cls, *tensors, self.absent, self.parameter_shape, repr(self.settings), *self._sealed)
 
-    def run(self, input: Tensor, tensors: dict[str, Tensor], watch: Watch | None = None, **changes: Any) -> Tensor:
-        """Calls forward, without hooks, on a new instance that has `tensors` and the settings after `changes`."""
+    def named_settings(self) -> dict[str, Any]:
+        """The settings that forward names, its class's among them."""
+        named = sorted(self.source.names - {*dir(nn.Module), *self.tensor_names, *self.absent, *self._sealed})
+        values = {name: inspect.getattr_static(self.cls, name, NotImplemented) for name in named} | self.settings
+        return {name: copy.copy(values[name]) for name in named if _is_plain(values[name])}
+
+    def run(
+        self, rows: Tensor, tensors: dict[str, Tensor], channels_first: bool, watch: Watch | None = None, **changes: Any
+    ) -> Tensor:
+        """Calls forward, without hooks, on a new instance that has `tensors` and the settings after `changes`.
+
+        With `channels_first`, forward sees the last dimension of `rows` as dimension 1. The output is moved back.
+        """
+        if not channels_first:
+            return self._call(rows, tensors, watch or Watch(), changes)
+        shaped = {name: tensor.reshape(self.parameter_shape or -1) for name, tensor in tensors.items()}
+        return self._call(rows.movedim(-1, 1), shaped, watch or Watch(), changes).movedim(1, -1)
+
+    def _call(self, input: Tensor, tensors: dict[str, Tensor], watch: Watch, changes: dict[str, Any]) -> Tensor:
         instance = object.__new__(self.cls)
         nn.Module.__init__(instance)
         state = vars(instance)
-        state["_parameters"].update(dict.fromkeys(self.absent), **tensors)
+        state["_parameters"].update(dict.fromkeys(self.absent), **self._sealed_slots, **tensors)
+        state["_buffers"].update(self._sealed_slots)  # for a forward that loops over them
         state.update({name: copy.copy(value) for name, value in self.settings.items()}, **self._sealed, **changes)
         before, random_state = dict(state), random.getstate()
-        watch = watch or Watch()
         try:
             with watch.protecting(input, *tensors.values()):
                 output = self.cls.forward(instance, input)
-        except Doubt:
+        except NotConvertible:
             raise
         except ForeignOp as error:
-            raise Doubt(str(error)) from None
+            raise NotConvertible(str(error)) from None
         except Exception as error:
-            raise Doubt(f"its forward raised {type(error).__name__} on a batch of rows") from None
+            summary = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise WrongInput(f"in a trial on the CPU with {input.dim()} dimensions, it raised {summary}") from None
         finally:
+            self.ops_seen |= watch.ops
             drew = random.getstate() != random_state
             random.setstate(random_state)
         if drew:
-            raise Doubt("its forward draws random numbers")
+            raise NotConvertible("its forward draws random numbers")
         rebound = state.keys() != before.keys() or any(state[name] is not value for name, value in before.items())
         grown = any(isinstance(value, list) and len(state[name]) != len(value) for name, value in self.settings.items())
         if rebound or grown or any(state["_parameters"].get(name) is not value for name, value in tensors.items()):
-            raise Doubt("its forward changes the module")
+            raise NotConvertible("its forward changes the module")
         if type(output) is not Tensor or output.shape != input.shape:
-            raise Doubt("its forward does not return one tensor of the input's shape")
+            raise WrongInput("its forward does not return one tensor of the input's shape")
         return output

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ._bridge import torch_private
+
+ALREADY_FUSED = "it already runs on fused_norm"
 _WHOLE_NORMS = {"native_layer_norm", "fused_rms_norm"}
 _REDUCTIONS = {"mean", "sum", "var", "var_mean", "std", "std_mean", "linalg_vector_norm", "norm"}
 _ROOTS = {"rsqrt", "sqrt", "pow", "std", "std_mean", "linalg_vector_norm", "norm"}
@@ -26,9 +28,18 @@ class ForeignOp(Exception):
     """An op that no norm needs."""
 
 
+def make_a_norm(ops: set[str]) -> bool:
+    return bool(ops & _WHOLE_NORMS or (ops & _REDUCTIONS and ops & _ROOTS))
+
+
+def copy_the_rows(ops: set[str]) -> bool:
+    """Whether these, run on strided fp32 rows, included a copy. torch's LayerNorm makes one inside."""
+    return bool(ops & {*_WHOLE_NORMS, "clone"})
+
+
 def _is_widened_by_cuda_autocast(op: Any) -> bool:
     """Of the ops that a norm uses, all that CUDA's autocast covers run in fp32, apart from addcmul."""
-    is_covered = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "AutocastCUDA")
+    is_covered = op.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCUDA)
     return is_covered and op.overloadpacket is not torch.ops.aten.addcmul
 
 
@@ -48,7 +59,7 @@ class _Calls(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-class Watch(TorchDispatchMode):
+class Watch(torch_private.DispatchMode):
     """While autocast is on for both CUDA and the CPU, it also treats CPU tensors as CUDA's autocast treats its own."""
 
     def __init__(self) -> None:
@@ -57,10 +68,6 @@ class Watch(TorchDispatchMode):
         self.constants: set[float] = set()
         self._protected: set[int] = set()
         self._calls = _Calls()
-
-    @property
-    def saw_a_norm(self) -> bool:
-        return bool(self.ops & _WHOLE_NORMS or (self.ops & _REDUCTIONS and self.ops & _ROOTS))
 
     @contextlib.contextmanager
     def protecting(self, *tensors: Tensor) -> Iterator[None]:
@@ -74,6 +81,8 @@ class Watch(TorchDispatchMode):
         if self._calls.autocasts_both and _is_widened_by_cuda_autocast(op):
             args = tuple(map(_widened, args))
         name = op.overloadpacket.__name__.strip("_")
+        if op.namespace == "fused_norm":
+            raise ForeignOp(ALREADY_FUSED)
         if op.namespace != "aten" or name not in _ALLOWED:
             if op.namespace == "aten":
                 with self:  # in inference mode an op that is made of others arrives whole
@@ -81,7 +90,8 @@ class Watch(TorchDispatchMode):
                 if result is not NotImplemented:
                     return result
             raise ForeignOp(f"its forward uses `{name}`, which is no part of a LayerNorm or RMSNorm")
-        if op._schema.is_mutable and args[0].untyped_storage().data_ptr() in self._protected:
+        written = args[0] if op.overloadpacket.__name__.endswith("_") else kwargs.get("out")
+        if written is not None and written.untyped_storage().data_ptr() in self._protected:
             raise ForeignOp("its forward overwrites its input or parameters")
         self.ops.add(name)
         self.constants.update(value for value in (*args, *kwargs.values()) if isinstance(value, float))

@@ -80,3 +80,20 @@ def dtensor_placements() -> tuple[Any, Any]:
     except ImportError:
         from torch.distributed._tensor import Partial, Replicate
     return Partial, Replicate
+
+
+# Without this class `convert` cannot watch a forward, and leaves every module alone.
+DispatchMode = _find("utils._python_dispatch.TorchDispatchMode", object)
+
+
+def is_functional_tensor(value: Any) -> bool:
+    """The compiler traces with these. In torch 2.4 they are its only sign, inside a class that is named as torch's."""
+    return type(value).__name__ == "FunctionalTensor"
+
+
+def is_fake_tensor(value: Any) -> bool:
+    return type(value).__name__ == "FakeTensor"
+
+
+def is_fsdp1_shard(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "_fsdp_flattened", False)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from .._convert import _converted, _formula
-from .._convert._specimen import Doubt, Specimen
+from .._convert._specimen import NotConvertible, Specimen
 from ..modules import FastLayerNorm, FastRMSNorm
 
 __all__ = ["FusedLayerNorm", "FusedRMSNorm"]
@@ -20,7 +20,7 @@ def _materialize(module: nn.Module) -> None:
 
 
 def _describe(module: Any, subtract_mean: bool) -> tuple[Any, Any, bool]:
-    """Returns the shape, eps and whether the scale is `1 + weight`, or raises a Doubt."""
+    """Returns the shape, eps and whether the scale is `1 + weight`, or raises NotConvertible."""
     if type(module).forward is (nn.LayerNorm if subtract_mean else nn.RMSNorm).forward:
         return module.normalized_shape, module.eps, False
     if not subtract_mean and type(module).__name__ == "LlamaRMSNorm":  # ColossalAI takes it even with a patched forward
@@ -29,12 +29,14 @@ def _describe(module: Any, subtract_mean: bool) -> tuple[Any, Any, bool]:
     with ThreadPoolExecutor(1) as thread:
         formula = thread.submit(_formula.identify, Specimen(module)).result()
     if formula["subtract_mean"] != subtract_mean:
-        raise Doubt("it computes the other norm")
+        raise NotConvertible("it computes the other norm")
+    if "channels_first" in formula:
+        raise NotConvertible("it normalizes dimension 1, not the last")
     held = {name for name, _ in module.named_parameters()}
     if any(formula[role] not in (None, role) or (formula[role] and role not in held) for role in ("weight", "bias")):
-        raise Doubt("its tensors are not parameters named weight and bias")
+        raise NotConvertible("its tensors are not parameters named weight and bias")
     if formula["shape"] is None or (formula["bias"] and not subtract_mean):
-        raise Doubt("it has no fixed width, or is an RMSNorm with a bias")
+        raise NotConvertible("it has no fixed width, or is an RMSNorm with a bias")
     return formula["shape"], formula["eps"], formula["zero_centered"]
 
 
@@ -46,9 +48,9 @@ def _replace(module: nn.Module, subtract_mean: bool) -> nn.Module:
         return module
     try:
         shape, eps, zero_centered = _describe(module, subtract_mean)
-    except Doubt as doubt:
+    except NotConvertible as error:
         kind = "a LayerNorm" if subtract_mean else "an RMSNorm"
-        raise TypeError(f"module must be {kind}, got a {type(module).__name__}: {doubt}") from None
+        raise TypeError(f"module must be {kind}, got a {type(module).__name__}: {error}") from None
     weight = getattr(module, "weight", None)
     fused = (FastLayerNorm if subtract_mean else FastRMSNorm)(
         shape,

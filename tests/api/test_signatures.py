@@ -32,7 +32,7 @@ SIGNATURES = {
     "FastRMSNorm.forward": "self, input, residual=<omitted>",
     "FastLayerNormFN.apply": "x, gamma, beta, epsilon, memory_efficient=False",
     "FastLayerNormFN.forward": "ctx, x, gamma, beta, epsilon, memory_efficient=False",
-    "convert": "model",
+    "convert": "model, *, kernels_under_compile=False",
     "compat.install": "*names",
     "compat.uninstall": "",
 }

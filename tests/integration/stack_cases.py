@@ -106,7 +106,7 @@ class Block(nn.Module):
         self.linear = nn.Linear(WIDTH, WIDTH)
         self.second = fused_norm.FastRMSNorm(WIDTH, **options)
         self.converted = nn.Sequential(nn.LayerNorm(WIDTH), LlamaStyle(WIDTH))
-        assert len(fused_norm.convert(self.converted).converted) == 2
+        assert len(fused_norm.convert(self.converted, kernels_under_compile=True).converted) == 2
         randomized(self)
 
     def forward(self, x):

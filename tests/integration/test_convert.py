@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 import types
 
 import pytest
@@ -12,6 +13,8 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import fused_norm
+
+pytestmark = pytest.mark.filterwarnings("ignore:A converted")  # test_convert_own_forward.py tests the warning
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -47,6 +50,7 @@ NORMS = {
     "gemma": lambda: module_of(lambda self, x: (rms(x.float()) * (1 + self.weight.float())).type_as(x), "weight"),
     "t5": lambda: module_of(t5, "weight"),
     "other_names": lambda: module_of(by_moments, "beta", "gamma"),
+    "unused_weight": lambda: module_of(lambda self, x: rms(x.float()).to(x.dtype), "unused"),
     "weightless": lambda: module_of(lambda self, x: rms(x.float(), self.eps).to(x.dtype), eps=1e-4),
 }
 # Only for these does torch promise one rounding, whatever its version.
@@ -204,6 +208,10 @@ def channels_first_at_rank_4(self, x):
     return x * torch.rsqrt(x.pow(2).mean(1 if x.dim() == 4 else -1, keepdim=True) + 1e-6) * self.weight
 
 
+def channels_first(x, weight):
+    return (rms(x.permute(0, 2, 3, 1)) * weight).permute(0, 3, 1, 2)
+
+
 class Communicating(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -244,10 +252,18 @@ LOOK_ALIKES = {
     "own_backward": (lambda self, x: rms(x) * Communicating.apply(self.weight), "autograd.Function"),
     "gradient_hook": (with_a_hook, "hook"),
     "in_place": (lambda self, x: x.mul_(torch.rsqrt(x.pow(2).mean(-1, True) + 1e-6)) * self.weight, "overwrites"),
+    "out_argument": (lambda self, x: torch.mul(rms(x).detach(), 1, out=x.detach()) * self.weight, "overwrites"),
     "optional_gate": (lambda self, x, gate=None: rms(x) * self.weight, "more than an input"),
     "returns_a_pair": (lambda self, x: (rms(x) * self.weight, x), "one tensor"),
     "counts_calls": (counting, "changes the module"),
     "records_calls": (recording, "changes the module"),
+    "takes_no_input": (lambda self: self.weight, "no input"),
+    "loops_over_parameters": (lambda self, x: rms(x) * next(self.parameters(), 1), "`weight`"),
+    "raises": (lambda self, x: rms(x) * self.weight / self.missing, "AttributeError: .* no attribute 'missing'"),
+    "calls_the_kernels": (lambda self, x: fused_norm.rms_norm(x, WIDTH, self.weight), "already runs"),
+    "other_when_strided": (lambda self, x: rms(x) * self.weight * (1 + x.is_contiguous()) / 2, "strides"),
+    "channels_first_clamped": (lambda self, x: channels_first(x, self.weight).clamp(-6e4, 6e4), "`clamp`"),
+    "channels_first_scaled": (lambda self, x: channels_first(x, self.weight) * 1.0001, NO_MATCH),
     "reads_an_object": (lambda self, x: rms(x, self.config.eps) * self.weight, "`config`"),
 }
 
@@ -260,7 +276,7 @@ def test_a_look_alike_is_left_alone(name):
     cls, random_states = type(module), (torch.get_rng_state(), random.getstate())
     report = fused_norm.convert(nn.Sequential(module))
     assert report.converted == []
-    assert reason in report.skipped["0"]
+    assert re.search(reason, report.skipped["0"])
     assert (type(module), module.calls, module.seen) == (cls, 0, [])
     assert torch.equal(torch.get_rng_state(), random_states[0]) and random.getstate() == random_states[1]
 
@@ -296,8 +312,8 @@ def test_the_report_names_norms_and_nothing_else():
         "fused_norm converted 1 norm and skipped 7",
         "  1, 2, 3 and 1 more: it holds other tensors than a weight and a bias of one shape",
         "  5: its forward has been replaced",
-        "  6: it has child modules",
-        "  7: the kernels cannot reproduce its rounding in torch.float64",
+        "  6: it has a parametrization",
+        "  7: the kernels do not take torch.float64",
     ]
 
 
@@ -313,3 +329,10 @@ def test_traced_parts_and_extreme_widths_do_not_stop_it():
 def test_only_a_module_can_be_converted():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got dict"):
         fused_norm.convert({})
+
+
+def test_kernels_under_compile_must_be_a_bool():
+    norm = nn.LayerNorm(WIDTH)
+    with pytest.raises(TypeError, match="kernels_under_compile must be True or False, got 'no'"):
+        fused_norm.convert(norm, kernels_under_compile="no")
+    assert type(norm) is nn.LayerNorm

@@ -76,7 +76,7 @@ def test_a_second_call_changes_nothing():
 def test_the_caller_s_state_neither_matters_nor_changes(block, context):
     model, random_state = nn.LayerNorm(WIDTH), torch.get_rng_state()
     with context():
-        fused_norm.convert(model)
+        fused_norm.convert(model, kernels_under_compile=True)  # as the block was
     assert model._fused_norm_recipe == block.converted[0]._fused_norm_recipe
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not torch.is_autocast_enabled("cuda") and not torch.is_autocast_enabled("cpu")

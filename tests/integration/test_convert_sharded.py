@@ -1,0 +1,85 @@
+"""`convert` after a model has been sharded, when its parameters no longer show their shape."""
+
+import importlib.util
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from convert_cases import PermutingNorm, ReducingNorm
+from stack_cases import LOOPBACK, WIDTH, LlamaStyle, assert_near, randomized
+from torch import nn
+
+import fused_norm
+
+pytestmark = pytest.mark.filterwarnings("error:A converted")
+
+
+def convert_while_empty(norm, shape_is_recorded):
+    """ZeRO-3 empties each parameter between calls, and records its shape as `ds_shape`."""
+    values = {parameter: parameter.data for parameter in norm.parameters()}
+    for parameter, value in values.items():
+        parameter.data = value.new_empty(0)
+        if shape_is_recorded:
+            parameter.ds_shape = value.shape
+    report = fused_norm.convert(norm)
+    for parameter, value in values.items():
+        parameter.data = value
+    return report
+
+
+@pytest.mark.parametrize(
+    ("cls", "shape_is_recorded"),
+    [*itertools.product((nn.LayerNorm, LlamaStyle, PermutingNorm), (False, True)), (ReducingNorm, True)],
+)
+def test_emptied_parameters(native, cls, shape_is_recorded):
+    norm = randomized(cls(WIDTH)).to(native.device)
+    x = torch.randn(2, WIDTH, 3, WIDTH, device=native.device).contiguous(memory_format=torch.channels_last)
+    expected = norm(x)
+    assert convert_while_empty(norm, shape_is_recorded).converted == [""]
+    assert_near([norm(x)], [expected])
+    assert native.calls == 1
+
+
+def test_a_weight_for_each_head_is_never_taken_for_one_row():
+    norm, x = randomized(LlamaStyle((3, WIDTH))), torch.randn(2, 3, WIDTH)
+    expected = norm(x)
+    assert f"(3, {WIDTH})" in convert_while_empty(norm, True).skipped[""]
+    del norm.weight.ds_shape
+    assert convert_while_empty(norm, False).converted == [""]
+    with pytest.warns(RuntimeWarning, match="did not try"):
+        assert torch.equal(norm(x), expected)
+
+
+def test_the_report_says_when_sharding_hid_the_shape():
+    assert "sharding hides" in convert_while_empty(ReducingNorm(), False).skipped[""]
+
+
+def run_ranks(case, world_size, folder, **variables):
+    environment = {**os.environ, **LOOPBACK, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, Path(__file__).with_name("sharded_cases.py"), case]
+    ranks = [
+        subprocess.Popen([*command, str(rank), str(world_size), folder], env={**environment, **variables})
+        for rank in range(world_size)
+    ]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0] * world_size
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not torch.distributed.is_available() or torch.__version__ < "2.6", reason="needs FSDP on the CPU")
+def test_both_fsdps_on_two_ranks(tmp_path):
+    run_ranks("fsdp", 2, tmp_path, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")
+def test_deepspeed_zero3_on_one_rank(tmp_path):
+    launcher = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_SIZE": "1", "MASTER_ADDR": "127.0.0.1"}
+    run_ranks("deepspeed", 1, tmp_path, DS_ACCELERATOR="cpu", **launcher)
