@@ -19,7 +19,7 @@ def samples(page):
 def sample_cases():
     for page in PAGES:
         if code := "".join(samples(page)):
-            slow = "from_pretrained" in code or "megatron.core" in code
+            slow = "megatron.core" in code
             yield pytest.param(code, id=page.name, marks=[pytest.mark.exhaustive] * slow)
 
 
@@ -30,9 +30,7 @@ def test_samples(code):
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=ROOT, env=environment, capture_output=True, text=True, check=False
     )
-    if done.returncode and (
-        lacking := re.search(r"No module named '(megatron|transformers)'|couldn't connect", done.stderr)
-    ):
+    if done.returncode and (lacking := re.search(r"No module named '(megatron|transformers)'", done.stderr)):
         pytest.skip(f"a sample needs what is not here: {lacking[0]}")
     assert done.returncode == 0, done.stderr
 

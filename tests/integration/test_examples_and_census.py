@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from stack_cases import LOOPBACK
 
 import fused_norm
@@ -39,6 +40,15 @@ def test_serving():
 
 def test_census_of_transformers():
     pytest.importorskip("transformers")
-    summary = run("scripts/convert_census.py").splitlines()[-1]
+    *lines, summary = run("scripts/convert_census.py", "--list").splitlines()
     print(summary)
     assert summary.endswith("; 0 changed their result")
+    listed = dict(line.split(": ", 1) for line in lines if not line.startswith(" "))
+    assert listed["NemotronLayerNorm1P"] == "converted, not in bf16"
+    assert not listed.keys() & {"NanoChatRMSNorm", "OlmoLayerNorm"}  # which have no weight
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the count uses this version's Inductor")
+def test_a_converted_model_moves_and_saves_no_more_when_compiled():
+    pytest.importorskip("transformers")
+    assert "13 norms converted" in run("scripts/compiled_traffic.py", "--default-only", "Gemma3")
