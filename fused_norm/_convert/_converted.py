@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from . import _recipe, _source
 from ._bridge import refuse_script, torch_private
 from ._recipe import Recipe
-from ._source import Binding, Source
+from ._source import Source
 from ._specimen import FORWARD_ATTRIBUTES, NotConvertible, is_own_forward
 
 _reasons_given: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
@@ -37,20 +37,27 @@ def _warn_once(module: nn.Module, reason: str, output: Any) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def _why_outdated(
-    module: Any, original: Any, bindings: tuple[Binding, ...], function_names: tuple[str, ...]
-) -> str | None:
+@torch_private.constant_before_torch_2_9  # an older torch.compile cannot look up an inherited method
+def _patched_function(cls: Any) -> str:
+    """The name of one that is no longer what the trials ran, or ""."""
+    original, source, _ = cls._fused_norm_origin
+    for owner, name, function in source.bindings:
+        holder = cls if owner is original and name != "forward" else owner  # a subclass may override it too
+        if getattr(holder, name, None) is not function:
+            return name
+    return ""
+
+
+def _why_outdated(module: Any, helper_names: tuple[str, ...], function_names: tuple[str, ...]) -> str | None:
     """What has changed since the trials, so that the recipe may no longer describe the module."""
     recipe = module._fused_norm_recipe
     if recipe is None:
         return "it was constructed after `convert`"
-    for owner, name, function in bindings:
-        if owner is original and name != "forward":  # which a subclass or the instance may override too
-            is_patched = getattr(type(module), name, None) is not function or name in module.__dict__
-        else:
-            is_patched = getattr(owner, name, None) is not function
-        if is_patched:
-            return f"`{name}` has been patched since `convert`"
+    patched = _patched_function(type(module))
+    for name in helper_names:
+        patched = name if name in module.__dict__ else patched
+    if patched:
+        return f"`{patched}` has been patched since `convert`"
     if recipe.get("functions", function_names) != function_names:
         return "its class's code is not the code that `convert` tried"
     setting = _recipe.changed_setting(recipe, module)
@@ -60,7 +67,7 @@ def _why_outdated(
 @functools.cache
 def _subclass(original: Any, source: Source) -> Any:
     input_name = [*inspect.signature(original.forward).parameters, "", ""][1]  # a patch may name no input
-    bindings, function_names = source.bindings, source.function_names()
+    helper_names, function_names = source.helper_names(), source.function_names()
 
     @functools.wraps(original.forward, updated=())
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -68,7 +75,7 @@ def _subclass(original: Any, source: Source) -> Any:
         is_compiled = torch.compiler.is_compiling() or torch_private.is_functional_tensor(input)
         if is_compiled and not (recipe is not None and recipe.get("kernels_under_compile")):
             return original.forward(self, *args, **kwargs)  # which the compiler can fuse with its neighbours
-        result: Tensor | str | None = _why_outdated(self, original, bindings, function_names)
+        result: Tensor | str | None = _why_outdated(self, helper_names, function_names)
         if result is None:
             is_one_input = len(args) + len(kwargs) == 1
             result = _recipe.follow(recipe, self, input) if is_one_input else "it was given more than an input"
@@ -128,7 +135,7 @@ def undo_if_outdated(module: nn.Module) -> None:
     if not hasattr(cls, "_fused_norm_origin"):
         return
     original, source, forward = cls._fused_norm_origin
-    reason = _why_outdated(module, original, source.bindings, source.function_names())
+    reason = _why_outdated(module, source.helper_names(), source.function_names())
     if cls.forward is not forward:
         raise NotConvertible("it was converted, and its forward has been replaced since")
     if reason is None:

@@ -24,6 +24,10 @@ class Source(NamedTuple):
     names: frozenset[str]
     bindings: tuple[Binding, ...]
 
+    def helper_names(self) -> tuple[str, ...]:
+        """The methods and properties that forward uses, which an instance could override."""
+        return tuple({name: None for owner, name, _ in self.bindings if inspect.isclass(owner) and name != "forward"})
+
     def function_names(self) -> tuple[str, ...]:
         """Stands for the functions in a pickle. The code's own name gives away a wrapper that took another's name."""
         functions = [_function_of(value) for _, _, value in self.bindings]

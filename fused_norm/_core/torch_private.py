@@ -86,6 +86,13 @@ def dtensor_placements() -> tuple[Any, Any]:
 DispatchMode = _find("utils._python_dispatch.TorchDispatchMode", object)
 
 
+def constant_before_torch_2_9(function: Any) -> Any:
+    """Has an older torch.compile run `function` once and keep the result, where a later one traces it."""
+    if torch.__version__ < "2.9":
+        function._dynamo_marked_constant = True
+    return function
+
+
 def is_functional_tensor(value: Any) -> bool:
     """The compiler traces with these. In torch 2.4 they are its only sign, inside a class that is named as torch's."""
     return type(value).__name__ == "FunctionalTensor"
