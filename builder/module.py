@@ -46,7 +46,8 @@ def _compile_binding(ninja: NinjaFile, python_tag: str) -> list[str]:
     headers = sysconfig.get_paths()["include"]
     if not Path(headers, "Python.h").is_file():
         raise BuildError(f"There is no Python.h in {headers}. Install Python's development files (python3-dev).")
-    command = _host_command("-isystem", pybind11.get_include(), "-isystem", headers)
+    # The binding runs once a call, from a cold cache, so smaller code is faster. NDEBUG drops pybind11's GIL checks.
+    command = _host_command("-O2", "-DNDEBUG", "-isystem", pybind11.get_include(), "-isystem", headers)
     return [ninja.compile(source, f"{python_tag}/{source.stem}.o", command) for source in _sources("binding/*.cpp")]
 
 

@@ -99,7 +99,8 @@ class _FastNorm(_module_hooks.TrackedParameters):
         if residual is _OMITTED:
             norm: Any = functional.layer_norm if self._subtract_mean else functional.rms_norm
             return norm(input, self.normalized_shape, self.weight, **options)
-        options.update(residual_dtype=self.residual_dtype, dropout_p=self.dropout_p if self.training else 0.0)
+        dropout_p = self.dropout_p if self.training else 0.0
+        options.update({"residual_dtype": self.residual_dtype, "dropout_p": dropout_p})
         norm = functional.add_layer_norm if self._subtract_mean else functional.add_rms_norm
         return norm(input, residual, self.normalized_shape, self.weight, **options)
 

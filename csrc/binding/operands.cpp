@@ -174,7 +174,8 @@ Vector Operands::parameter(Tensors& from, std::string_view name) {
   Tensor tensor;
   const int64_t* shape = first_.shape + leading_dims_;
   const int ndim = first_.ndim - leading_dims_;
-  if (!take(from, name, tensor, [&](py::handle dtype) { return new_empty(first_object_, shape, ndim, dtype); }))
+  if (!take(from, name, tensor,
+            [&](py::handle dtype) { return new_empty(first_object_, device(), shape, ndim, dtype); }))
     return {};
   const DType dtype = float_dtype(tensor);
   if (!std::equal(tensor.shape, tensor.shape + tensor.ndim, shape, shape + ndim))
@@ -185,7 +186,8 @@ Vector Operands::parameter(Tensors& from, std::string_view name) {
 
 void* Operands::array(Tensors& from, std::string_view name, Element element, const int64_t* shape, int ndim) {
   Tensor tensor;
-  if (!take(from, name, tensor, [&](py::handle dtype) { return new_empty(first_object_, shape, ndim, dtype); }))
+  if (!take(from, name, tensor,
+            [&](py::handle dtype) { return new_empty(first_object_, device(), shape, ndim, dtype); }))
     return nullptr;
   if (tensor.element != element) refuse(name, "has the wrong dtype");
   const int64_t count = std::accumulate(shape, shape + ndim, int64_t{1}, std::multiplies());
@@ -215,7 +217,7 @@ int32_t* Operands::host_flag(Tensors& from, std::string_view name) {
 }
 
 Workspace Operands::new_workspace(int64_t floats) {
-  workspace_ = new_empty(first_object_, &floats, 1, {});
+  workspace_ = new_empty(first_object_, device(), &floats, 1, {});
   Tensor tensor;
   read_tensor(workspace_, "workspace", tensor);
   if (tensor.device != first_.device || tensor.element != Element::kFloat32 ||

@@ -1,6 +1,7 @@
 #include "binding/tensor.h"
 
 #include <algorithm>
+#include <deque>
 #include <string>
 #include <vector>
 
@@ -161,17 +162,38 @@ py::object empty_like(py::handle like, const Tensor& tensor, py::handle dtype) {
   return checked(PyObject_Vectorcall(torch().empty_like.ptr(), arguments, 1, is_alike ? nullptr : keywords.ptr()));
 }
 
-py::object new_empty(py::handle like, const int64_t* sizes, int ndim, py::handle dtype) {
-  static const py::handle method = PyUnicode_InternFromString("new_empty"),
-                          keywords = Py_BuildValue("(N)", PyUnicode_InternFromString("dtype"));
-  const py::tuple owner(ndim);
-  PyObject* arguments[kMaxDims + 2];
-  arguments[0] = like.ptr();
-  // torch is slower to parse the sizes as one tuple
-  for (int i = 0; i < ndim; ++i)
-    PyTuple_SET_ITEM(owner.ptr(), i, arguments[1 + i] = py::int_(sizes[i]).release().ptr());
-  arguments[1 + ndim] = dtype ? dtype.ptr() : torch().float32.ptr();
-  return checked(PyObject_VectorcallMethod(method.ptr(), arguments, 1 + ndim, keywords.ptr()));
+// torch.empty_like takes half the time of any call that is given sizes, so this keeps a model of each recent result.
+// A model's storage is freed, so that it holds no device memory. No other code ever sees one: a mode sends a call
+// through the ops, and is off inside them.
+py::object new_empty(py::handle like, int device, const int64_t* sizes, int ndim, py::handle dtype) {
+  struct Model {
+    int device;
+    py::handle dtype;
+    std::vector<int64_t> sizes;
+    py::object tensor;
+  };
+  constexpr size_t kMaxModels = 32;
+  static auto& models = *new std::deque<Model>;  // never destroyed, since Python is gone by then
+  if (!dtype) dtype = torch().float32;
+  const auto found = std::find_if(models.begin(), models.end(), [&](const Model& model) {
+    return model.device == device && model.dtype.is(dtype) &&
+           std::equal(sizes, sizes + ndim, model.sizes.begin(), model.sizes.end());
+  });
+  py::object model;
+  if (found != models.end()) {
+    model = found->tensor;
+  } else {
+    py::tuple size(ndim);
+    for (int i = 0; i < ndim; ++i) size[i] = sizes[i];
+    model = like.attr("new_empty")(size, py::arg("dtype") = dtype);
+    model.attr("untyped_storage")().attr("resize_")(0);
+    models.push_front({device, dtype, {sizes, sizes + ndim}, model});
+    if (models.size() > kMaxModels) {
+      const Model oldest = std::move(models.back());  // freeing a tensor may release the GIL, so that comes last
+      models.pop_back();
+    }
+  }
+  return checked(PyObject_CallOneArg(torch().empty_like.ptr(), model.ptr()));
 }
 
 bool is_nested(py::handle tensor) {

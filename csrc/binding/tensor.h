@@ -47,7 +47,7 @@ bool is_dtype(pybind11::handle object);
 // A new contiguous tensor on the device of `like`, which `tensor` was read from, and of its shape.
 pybind11::object empty_like(pybind11::handle like, const Tensor& tensor, pybind11::handle dtype);
 // The same with other sizes. A null `dtype` means fp32.
-pybind11::object new_empty(pybind11::handle like, const int64_t* sizes, int ndim, pybind11::handle dtype);
+pybind11::object new_empty(pybind11::handle like, int device, const int64_t* sizes, int ndim, pybind11::handle dtype);
 
 bool is_nested(pybind11::handle tensor);
 bool requires_grad(pybind11::handle tensor);

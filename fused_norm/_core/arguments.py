@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 
 def check_dtype(name: str, dtype: Any) -> None:
-    if dtype not in _FLOATS:
+    if dtype not in FLOATS:
         raise TypeError(f"{name} must be {_FLOAT_NAMES}, got {dtype!r}")
 
 
@@ -21,7 +21,7 @@ def check_tensor(name: str, tensor: Any, dtype: torch.dtype | None = None, sourc
     """Without a `dtype` any float dtype passes. `source` is the argument that `dtype` comes from."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a Tensor, got {type(tensor).__name__}")
-    if tensor.dtype not in (_FLOATS if dtype is None else (dtype,)):
+    if tensor.dtype not in (FLOATS if dtype is None else (dtype,)):
         reason = f" to match {source}" if dtype and source else ""
         raise TypeError(f"{name} must have dtype {dtype or _FLOAT_NAMES}{reason}, got {tensor.dtype}")
     if tensor.layout != torch.strided:

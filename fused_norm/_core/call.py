@@ -21,29 +21,33 @@ _FLOAT64_EPS = torch.finfo(torch.float64).eps
 
 class Operand(NamedTuple):
     kind: Literal["rows", "parameter", "scalar"]  # of the input's shape, of normalized_shape, or of one element
-    gradient: str | None = None  # its name, if there is one
+    has_gradient: bool = False  # which is named "grad_" and the operand's name
     is_saved: bool = False  # whether backward reads it
     dtype: torch.dtype | None = None  # None allows any float dtype
 
 
 # What forward reads. The checks, autograd, the ops, DTensor, nested tensors and vmap all follow this table.
 OPERANDS = {
-    "input": Operand("rows", "grad_input"),
-    "residual": Operand("rows", "grad_residual"),
-    "weight": Operand("parameter", "grad_weight", is_saved=True),
-    "bias": Operand("parameter", "grad_bias", is_saved=True),
+    "input": Operand("rows", has_gradient=True),
+    "residual": Operand("rows", has_gradient=True),
+    "weight": Operand("parameter", has_gradient=True, is_saved=True),
+    "bias": Operand("parameter", has_gradient=True, is_saved=True),
     "seed": Operand("scalar", is_saved=True, dtype=torch.int64),  # of the dropout mask
     "scale": Operand("scalar", dtype=torch.float32),  # of an FP8 output
 }
 # The results through which gradients flow, and the operand that each may overwrite.
-OUTPUTS = {"output": "input", "residual_out": "residual"}
+OVERWRITES = {"output": "input", "residual_out": "residual"}
 # The kind of every result. The statistics are each row's rstd and then, for LayerNorm, each row's mean.
 RESULTS = {
-    **dict.fromkeys(OUTPUTS, "rows"),
+    **dict.fromkeys(OVERWRITES, "rows"),
     "row_scales": "per_row",
     "statistics": "statistics",
-    **{operand.gradient: operand.kind for operand in OPERANDS.values() if operand.gradient},
+    **{"grad_" + name: operand.kind for name, operand in OPERANDS.items() if operand.has_gradient},
 }
+
+# Compiled code reads these tuples, since torch 2.4 cannot guard a dict that it has reached through two modules.
+OUTPUTS = tuple(OVERWRITES)
+ROW_OPERANDS = tuple(name for name, operand in OPERANDS.items() if operand.kind == "rows")
 # Backward reads these, "statistics", the gradients of the outputs, and either "source", the rows that were normalized,
 # or "output", from which it rebuilds them.
 SAVED = tuple(name for name, operand in OPERANDS.items() if operand.is_saved)
@@ -96,8 +100,9 @@ def sum_dtype(input: Tensor, residual: Tensor | None, residual_dtype: torch.dtyp
     dtype = input.dtype
     if residual is None or (isinstance(residual, Tensor) and residual.dtype is dtype):
         return dtype
-    arguments.check_tensor("input", input)
-    arguments.check_tensor("residual", residual)
+    if not (isinstance(residual, Tensor) and dtype in arguments.FLOATS and residual.dtype in arguments.FLOATS):
+        arguments.check_tensor("input", input)
+        arguments.check_tensor("residual", residual)
     return torch.promote_types(dtype, residual.dtype)
 
 

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from .arguments import check_device, check_like, check_tensor
-from .call import OPERANDS, OUTPUTS, Options, Results, Settings, Tensors, resolve, saved_rows
+from .call import OPERANDS, OUTPUTS, OVERWRITES, Options, Results, Settings, Tensors, resolve, saved_rows
 
 
 class GradientNeededError(ValueError, RuntimeError):
@@ -23,7 +23,7 @@ def check_no_gradient(form: str, tensors: Tensors) -> None:
 
 def written(operands: Tensors, results: Results) -> Tensors:
     """The outputs that are given as tensors to write to, under the names that the caller knows them by."""
-    given = [(results[name], operand) for name, operand in OUTPUTS.items() if isinstance(results.get(name), Tensor)]
+    given = [(results[name], operand) for name, operand in OVERWRITES.items() if isinstance(results.get(name), Tensor)]
     return {operand if tensor is operands.get(operand) else "out": tensor for tensor, operand in given}
 
 

@@ -119,16 +119,16 @@ def _choose(device: torch.device) -> Kernels | None:
     return None
 
 
-_chosen: dict[tuple[object, object], Kernels | None] = {}
+_chosen: dict[object, dict[object, Kernels | None]] = {}  # by the variable's value, then by device
 
 
 def kernels_for(tensor: Tensor) -> Kernels | None:
     """None means the reference."""
-    where = tensor.get_device() if tensor.is_cuda else -1 if tensor.is_cpu else tensor.device  # .device is slower
-    key = (where, _environment.get(_VARIABLE_KEY))
+    setting = _environment.get(_VARIABLE_KEY)
+    where = tensor.get_device() if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device  # .device is slower
     try:
-        return _chosen[key]
+        return _chosen[setting][where]
     except KeyError:
         pass
-    kernels = _chosen[key] = _choose(tensor.device)
+    kernels = _chosen.setdefault(setting, {})[where] = _choose(tensor.device)
     return kernels

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .call import OUTPUTS, Results, Tensors
+from .call import OVERWRITES, Results, Tensors
 
 
 class OverlapError(ValueError):
@@ -62,7 +62,7 @@ def _coincide(first: Tensor, second: Tensor) -> bool:
 
 def check_writable(operands: Tensors, results: Results) -> None:
     """A result may coincide exactly with the operand that it replaces, and overlap nothing else."""
-    for result, replaced in OUTPUTS.items():
+    for result, replaced in OVERWRITES.items():
         tensor: Any = results.get(result)
         if not _has_elements(tensor):
             continue

@@ -1,6 +1,5 @@
 """Decides whether backward may rebuild xhat = (y - bias) / weight, which a small weight makes inaccurate."""
 
-import contextlib
 import warnings
 from dataclasses import dataclass
 
@@ -51,10 +50,12 @@ def _original(tensor: Tensor | None) -> Tensor | None:
 
 
 def _is_safe(kernels: devices.Kernels | None, tensors: Tensors, options: Options) -> bool:
-    if type(kernels) is devices.Kernels:
-        with contextlib.suppress(kernels.refusal):
-            return kernels.module.can_rebuild(tensors, options)
-    return reference.can_rebuild(tensors, options)
+    if type(kernels) is not devices.Kernels:
+        return reference.can_rebuild(tensors, options)
+    try:
+        return kernels.module.can_rebuild(tensors, options)
+    except kernels.refusal:
+        return reference.can_rebuild(tensors, options)
 
 
 def _is_capturing(tensor: Tensor) -> bool:
@@ -69,7 +70,9 @@ def _has_saved_tensor_hooks() -> bool:
         return True
 
 
-def _cached_is_safe(kernels: devices.CudaKernels, owner: Tensor, tensors: Tensors, options: Options) -> bool:
+def _cached_is_safe(
+    kernels: devices.CudaKernels, owner: Tensor, source: Tensor, tensors: Tensors, options: Options
+) -> bool:
     """An edit may leave a parameter and its version as they were, so the backward kernel tests the rule too."""
     if kernels.rebuild_failed is not None and kernels.rebuild_failed.item():  # host memory: this does not wait
         kernels.rebuild_failed.zero_()
@@ -81,7 +84,7 @@ def _cached_is_safe(kernels: devices.CudaKernels, owner: Tensor, tensors: Tensor
             stacklevel=2,
         )
     verdicts = _verdicts.setdefault(owner, {})
-    key = (id(_original(tensors["bias"])), tensors["output"].dtype, bool(options.zero_centered))
+    key = (id(_original(tensors["bias"])), source.dtype, tensors["output"].dtype, bool(options.zero_centered))
     verdict = verdicts.get(key)
     if _is_capturing(owner):
         return verdict is not None and verdict.safe
@@ -90,6 +93,8 @@ def _cached_is_safe(kernels: devices.CudaKernels, owner: Tensor, tensors: Tensor
             verdicts.clear()
         kernels.watch_rebuilds()
         verdict = verdicts[key] = _Verdict(_check(kernels, owner, tensors, options))
+        if not kernels.can_take({**tensors, "source": source}, options.shape):  # the reference sets no flag
+            del verdicts[key]
     verdict.calls += 1
     return verdict.safe
 
@@ -120,8 +125,6 @@ def may_drop(source: Tensor, output: Tensor, operands: Tensors, options: Options
     if owner.is_meta or not owner.is_leaf or not (bias is None or bias.is_leaf):
         return False  # a tensor that is computed is new on every call, and on a GPU would need a check each time
     kernels = devices.kernels_for(source)
-    if isinstance(kernels, devices.CudaKernels) and kernels.can_take(
-        {**operands, "source": source, **tensors}, options.shape
-    ):
-        return _cached_is_safe(kernels, owner, tensors, options)
+    if isinstance(kernels, devices.CudaKernels):
+        return _cached_is_safe(kernels, owner, source, tensors, options)
     return not _is_capturing(owner) and _check(kernels, owner, tensors, options)

@@ -29,10 +29,10 @@ in_dispatch_mode = _find("_C._len_torch_dispatch_stack", _assume_so)
 in_pre_dispatch_mode = _find("_ops._len_torch_dispatch_stack_pre_dispatch", _assume_so)
 in_transform = _find("_C._are_functorch_transforms_active", _assume_so)
 is_jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing", bool))  # without TorchScript, bool() is False
-dual_level = functools.partial(getattr, forward_ad, "_current_level", 0)  # -1 outside forward-mode AD
+dual_level: Any = functools.partial(vars(forward_ad).get, "_current_level", 0)  # -1 outside forward-mode AD
 has_storage = _find("_C._has_storage", lambda tensor: False)
 
-is_profiling = _find("_C._autograd._profiler_enabled", _assume_so)
+is_profiling = functools.partial(vars(torch.autograd.profiler).get, "_is_profiler_enabled", True)
 profiler_range = _find("_C._profiler._RecordFunctionFast", torch.profiler.record_function)
 
 current_device = _find("_C._cuda_getDevice", torch.cuda.current_device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core import memory_efficient, torch_private
-from .._core.call import FLOAT8, OPERANDS, OUTPUTS, Options, Results, Tensors
+from .._core.call import FLOAT8, OUTPUTS, ROW_OPERANDS, Options, Results, Tensors
 
 
 def _is_dtensor(tensor: object) -> bool:
@@ -62,7 +62,7 @@ def forward(
     summed = [place if place.is_replicate() else partial() for place in rows]
 
     def to_local(name: str, tensor: Any) -> Tensor:
-        is_rows = OPERANDS[name].kind == "rows"
+        is_rows = name in ROW_OPERANDS
         placements, grad_placements = (rows, rows) if is_rows else (whole, summed)
         placed = tensor if list(tensor.placements) == placements else tensor.redistribute(mesh, placements)
         local = placed.to_local(grad_placements=grad_placements)

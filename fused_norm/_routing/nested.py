@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core import checks, torch_private
-from .._core.call import OPERANDS, OUTPUTS, Options, Results, Settings, Tensors, resolve
+from .._core.call import OUTPUTS, ROW_OPERANDS, Options, Results, Settings, Tensors, resolve
 
 Unnested = tuple[Tensors, Callable[[Tensor], Tensor]]  # the dense rows by name, and how to nest a result
 
@@ -50,7 +50,7 @@ def forward(
     route: Callable[..., Tensors], operands: Tensors, results: Results, settings: Settings, memory_efficient: bool
 ) -> Tensors:
     layout, options = operands["input"].layout, resolve(settings, operands["input"].dtype)
-    nested = {name: tensor for name, tensor in operands.items() if tensor is not None and OPERANDS[name].kind == "rows"}
+    nested = {name: tensor for name, tensor in operands.items() if tensor is not None and name in ROW_OPERANDS}
     for name, tensor in nested.items():
         if not (isinstance(tensor, Tensor) and tensor.is_nested and tensor.layout == layout):
             raise ValueError(f"{name} must be nested as the input is, with layout {layout}")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._core import eager
-from .._core.call import FLOAT8, OUTPUTS, Options, Results, Tensors, allocate, saved_rows
+from .._core.call import FLOAT8, OVERWRITES, Options, Results, Tensors, allocate, saved_rows
 from . import autograd
 
 # The argument that gives a result's dtype. A gradient's is its name with "_dtype".
@@ -40,7 +40,7 @@ class _Op:
         if "saved" in tensors:
             tensors["output" if values["from_output"] else "source"] = tensors.pop("saved")
         results = {name: self.implied.get(name, values.get(_dtype_argument(name))) for name in self.results}
-        results.update({name: tensors[operand] for name, operand in OUTPUTS.items() if operand in self.mutated})
+        results.update({name: tensors[operand] for name, operand in OVERWRITES.items() if operand in self.mutated})
         if tensors.get("scale") is not None:
             del results["row_scales"]
         shape = tuple(arguments[0].shape[-values["dims"] :])
@@ -114,7 +114,7 @@ def forward(operands: Tensors, results: Results, options: Options) -> Tensors:
 
 def forward_in_place(operands: Tensors, options: Options) -> None:
     """Writes each output over its operand."""
-    _call(_IN_PLACE, operands, {name: operands[operand].dtype for name, operand in OUTPUTS.items()}, options)
+    _call(_IN_PLACE, operands, {name: operands[operand].dtype for name, operand in OVERWRITES.items()}, options)
 
 
 def backward(tensors: Tensors, results: Results, options: Options) -> Tensors:

@@ -55,8 +55,9 @@ def forward_into(operands: Tensors, results: Results, settings: Settings, into: 
         return results
 
     options = checks.check_forward(operands, into, settings)
-    dtensor.check_writable(checks.written(operands, into))
-    is_in_place = all(name in into and into[name] is operands[operand] for name, operand in OUTPUTS.items())
+    written = checks.written(operands, into)
+    dtensor.check_writable(written)
+    is_in_place = len(into) == len(OUTPUTS) and "out" not in written
     # A compiler may run an op that writes to a view at the wrong offset.
     if is_in_place and not torch.compiler.is_compiling() and _ops_can_serve() and not dtensor.any_among(operands):
         ops.forward_in_place(operands, options)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core import reference
-from .._core.call import OPERANDS, OUTPUTS, Options, Results, Tensors
+from .._core.call import OUTPUTS, ROW_OPERANDS, Options, Results, Tensors
 from . import autograd
 
 Forward = Callable[[Tensors, Results, Options], Tensors]
@@ -51,7 +51,7 @@ class _Transformable(torch.autograd.Function):
         operands, dims, forward = call.name(arguments[:-1]), call.name(in_dims[:-1]), call.forward
         rank = operands["input"].dim() + (dims["input"] is None)
         for name, tensor in operands.items():
-            if tensor is not None and OPERANDS[name].kind == "rows":
+            if tensor is not None and name in ROW_OPERANDS:
                 is_shared = dims[name] is None
                 operands[name] = (
                     tensor.expand(info.batch_size, *tensor.shape) if is_shared else tensor.movedim(dims[name], 0)

@@ -32,14 +32,14 @@ class _OnDevice:
     def get_device(self) -> int:
         return self._index
 
-    def new_empty(self, *size: int, dtype: torch.dtype) -> "_OnDevice":
+    def new_empty(self, size: tuple[int, ...], dtype: torch.dtype) -> "_OnDevice":
         """It holds NaNs, so that an element which no kernel writes shows."""
-        return _OnDevice(torch.full(size, torch.nan, dtype=dtype, device="cpu"), self._index, True)
+        return _OnDevice(torch.full(size, torch.nan, device="cpu").to(dtype), self._index, True)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: tuple, kwargs: Any = None) -> "_OnDevice":
         assert function is torch.empty_like
-        return args[0].new_empty(*args[0].shape, dtype=(kwargs or {}).get("dtype", args[0].dtype))
+        return args[0].new_empty(args[0].shape, dtype=(kwargs or {}).get("dtype", args[0].dtype))
 
 
 class _Pinned(torch.Tensor):
