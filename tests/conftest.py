@@ -10,6 +10,12 @@ from backends import HAS_GPU, running_on
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the long sweeps and trials")
+    parser.addoption("--attribute-reader", action="store_true", help="have the binding read tensors as on an old torch")
+
+
+def pytest_configure(config):
+    if config.getoption("attribute_reader"):  # before any call, since the binding remembers how to read each type
+        torch.Tensor.__dlpack_c_exchange_api__ = None
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,5 +1,7 @@
 """A wrong call to the compiled module raises; it never touches memory."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -20,7 +22,7 @@ def tensors_of(direction, device):
     else:
         tensors = {"grad_output": "rows", "grad_residual_out": "rows", "source": "rows", "output": None}
         tensors |= {"statistics": "statistics"} | {name: OPERANDS[name].kind for name in SAVED}
-        kinds = tensors, {operand.gradient: operand.kind for operand in OPERANDS.values() if operand.gradient}
+        kinds = tensors, {name: kind for name, kind in RESULTS.items() if name.startswith("grad_")}
     return [{name: new(kind) for name, kind in some.items()} for some in kinds]
 
 
@@ -114,3 +116,12 @@ def test_the_flag_must_be_pinned(cuda):
     with pytest.raises(module.Refusal, match="rebuild_failed is not one int32 in pinned memory"):
         module.backward(tensors, results, Options((16,), True, 1e-5), 0)
     assert is_untouched(results)
+
+
+def test_which_reader_is_used_on_cpu_tensors(pytestconfig):
+    """With --attribute-reader this shows that the other tests have used the other reader."""
+    x = torch.ones(2, 8)
+    x.data_ptr = mock.Mock(wraps=x.data_ptr)
+    devices.extension.forward({"input": x}, {"output": torch.float32}, Options((8,), True, 1e-5), 0)
+    has_dlpack = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
+    assert x.data_ptr.called == (pytestconfig.getoption("attribute_reader") or not has_dlpack)

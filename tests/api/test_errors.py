@@ -1,10 +1,13 @@
 """Bad input raises an error that names the cause, before anything is written."""
 
+from unittest import mock
+
 import pytest
 import torch
 from cases import NORMS, function
 
 import fused_norm
+from fused_norm._core import devices
 
 
 def bad_arguments(device):
@@ -63,13 +66,55 @@ def test_bad_arguments(backend, norm, form, requires_grad):
     assert backend.calls == 0 and x.eq(3).all() and residual.eq(3).all()
 
 
-@pytest.mark.parametrize("offset", [0, 64])
-def test_a_view_of_a_freed_storage(native, offset):
-    flat = torch.ones(128, device=native.device)
-    view = flat[offset : offset + 64].view(4, 16)
+def freed(shape, device, offset=0, step=1):
+    """A view of a storage that has been freed, as FSDP frees its buffers."""
+    flat = torch.ones(256, device=device)
+    view = flat[offset::step][: torch.Size(shape).numel()].view(shape)
     flat.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="input has no storage"):
-        fused_norm.rms_norm(view, 16)
+    return view
+
+
+@pytest.mark.parametrize(("offset", "step"), [(0, 1), (64, 1), (3, 1), (4, 2)])
+@pytest.mark.parametrize("name", ["input", "residual", "weight", "bias"])
+def test_a_view_of_a_freed_storage(backend, name, offset, step):
+    shapes = {"input": (4, 16), "residual": (4, 16), "weight": (16,), "bias": (16,)}
+    tensors = {name: torch.ones(shape, device=backend.device) for name, shape in shapes.items()}
+    tensors[name] = freed(shapes[name], backend.device, offset, step)
+    for call in (fused_norm.add_rms_norm, fused_norm.add_layer_norm_, fused_norm.rms_norm_fp8):
+        with pytest.raises(ValueError, match=f"{name} has no storage"):
+            call(normalized_shape=16, **tensors)
+
+
+def test_a_storage_that_is_freed_before_backward(backend):
+    flat = torch.ones(67, device=backend.device)
+    x = torch.randn(4, 64, device=backend.device, requires_grad=True)
+    output = fused_norm.rms_norm(x, 64, flat[3:])
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="weight has no storage"):
+        output.backward(x.detach())
+    with pytest.raises(ValueError, match="output has no storage"):
+        fused_norm.rms_norm(x.detach()[:2], 64, out=freed((2, 64), backend.device, 3))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_compressed_sparse_input(backend):
+    with pytest.raises(TypeError, match="input must be a dense tensor"):
+        fused_norm.rms_norm(torch.ones(2, 8, device=backend.device).to_sparse_csr(), 8)
+
+
+@pytest.mark.parametrize("error", [RuntimeError, ValueError, KeyError])
+def test_an_error_that_follows_a_launch_is_raised_and_repeats_nothing(native, error):
+    """A signal's handler runs as the binding returns. DataLoader's raises a RuntimeError when a worker dies."""
+    launch = devices.Kernels.launch
+
+    def interrupted(*arguments):
+        launch(*arguments)
+        raise error("a worker died")
+
+    x, residual = torch.full((2, 8), 3.0, device=native.device), torch.zeros(2, 8, device=native.device)
+    with mock.patch.object(devices.Kernels, "launch", interrupted), pytest.raises(error, match="a worker died"):
+        fused_norm.add_rms_norm_(x, residual, 8)
+    assert native.calls == 1 and residual.eq(3).all()
 
 
 def test_bad_places_to_write(backend):

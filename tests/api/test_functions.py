@@ -1,10 +1,15 @@
 """What the functions return, apart from its accuracy."""
 
+import contextlib
+from fractions import Fraction
+
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
 from cases import BF16, F16, F32, NORMS, assert_same_bits, function, make_case
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
 
 import fused_norm
 
@@ -139,3 +144,52 @@ def test_in_place_calls_run_no_torch_op(native):
         fused_norm.rms_norm(case.input, 4096, case.weight, out=case.input)
     assert native.calls == 2
     assert [event.name for event in recorded.events() if event.name.startswith("aten::")] == []
+
+
+@pytest.mark.parametrize(
+    "eps", [torch.tensor(0.25), numpy.float32(0.25), Fraction(1, 4)], ids=["tensor", "numpy", "fraction"]
+)
+@pytest.mark.parametrize("shape", [[64], numpy.int64(64), range(64, 65)], ids=["list", "numpy", "range"])
+def test_backward_takes_what_forward_took(backend, shape, eps):
+    x = torch.randn(3, 64, device=backend.device, requires_grad=True)
+    for create_graph in (False, True):
+        outputs = fused_norm.layer_norm(x, shape, eps=eps), fused_norm.layer_norm(x, 64, eps=0.25)
+        assert_same_bits(*outputs)
+        assert_same_bits(*(torch.autograd.grad(y, x, x.detach(), create_graph=create_graph)[0] for y in outputs))
+
+
+@pytest.mark.parametrize(("way", "dropout_p"), [("eager", 0), ("eager", 0.5), ("op", 0.5), ("torch.func", 0)])
+def test_an_unused_output_passes_nothing_back(backend, way, dropout_p):
+    x, residual = (torch.ones(2, 64, device=backend.device, requires_grad=True) for _ in range(2))
+    weight = torch.ones(64, device=backend.device, requires_grad=True)
+    residual.data[0, 0] = torch.inf
+
+    def total(*leaves):
+        return fused_norm.add_rms_norm(*leaves[:2], 64, leaves[2], dropout_p=dropout_p)[1].sum()
+
+    torch.manual_seed(1)
+    factors = fused_norm.add_rms_norm(x.detach(), None, 64, dropout_p=dropout_p)[1]
+    torch.manual_seed(1)
+    with FlopCounterMode(display=False) if way == "op" else contextlib.nullcontext():
+        leaves = (x, residual, weight)
+        found = (
+            torch.func.grad(total, (0, 1, 2))(*leaves)
+            if way == "torch.func"
+            else torch.autograd.grad(total(*leaves), leaves)
+        )
+    for gradient, expected in zip(found, (factors, torch.ones_like(x), torch.zeros_like(weight)), strict=True):
+        assert_same_bits(gradient, expected)
+
+
+@pytest.mark.parametrize(("p", "factor"), [(0.5, 2), (0.1, 65536 / 58982), (0.9999, 65536 / 7), (1e-6, 1)])
+def test_the_dropout_factor_follows_the_rounded_p(backend, p, factor):
+    ones = torch.ones(16, 4096, device=backend.device)
+    assert fused_norm.add_rms_norm(ones, None, 4096, dropout_p=p)[1].max() == torch.tensor(factor)
+
+
+@pytest.mark.parametrize("view", ["unsqueezed", "restrided"])
+def test_a_negated_view_whose_last_stride_is_one(backend, view):
+    negated = torch.randn(64, dtype=torch.complex64, device=backend.device).conj().imag
+    x = negated.unsqueeze(-1) if view == "unsqueezed" else negated.as_strided((4, 7), (7, 1))
+    assert x.is_neg() and x.stride(-1) == 1
+    assert_same_bits(fused_norm.rms_norm(x, x.shape[-1]), fused_norm.rms_norm(x.resolve_neg(), x.shape[-1]))

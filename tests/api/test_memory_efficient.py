@@ -1,9 +1,11 @@
+import functools
 import warnings
 from unittest import mock
 
 import pytest
 import torch
-from cases import BF16, F32, assert_same_results, make_case
+from backends import running_on
+from cases import BF16, F32, assert_same_bits, assert_same_results, make_case
 from torch.utils.checkpoint import checkpoint
 
 import fused_norm
@@ -101,6 +103,41 @@ def test_when_the_rule_is_checked_on_a_gpu(cuda):
         assert check.call_count == 3
 
 
+@pytest.mark.parametrize("name", ["cpu", "reference"])
+@pytest.mark.parametrize("dtype", [F32, BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+def test_without_the_cuda_kernels_every_call_checks_every_column(name, dtype, step):
+    width = 77
+    x, weight, bias = torch.randn(2, width).to(dtype), *torch.ones(2, width * step, dtype=dtype)[:, ::step]
+    call = functools.partial(fused_norm.layer_norm, x.requires_grad_(), width, weight, bias, memory_efficient=True)
+    with running_on(name):
+        for column in (0, 31, 32, width - 1):
+            for tensor, value in ((weight, 0.12), (bias, -8.5), (weight, torch.nan)):
+                assert saves_output(call)
+                tensor.data[column] = value  # which leaves the version as it was
+                assert not saves_output(call)
+                tensor.data[column] = 1
+
+
+def test_on_a_gpu_backward_reports_an_edit_and_the_next_call_acts_on_it(cuda):
+    module, exact = (fused_norm.FastLayerNorm(64, memory_efficient=flag, device=cuda.device) for flag in (True, False))
+    x, dy = torch.randn(2, 4, 64, device=cuda.device)
+
+    def gradient(norm):
+        return torch.autograd.grad(norm(x.requires_grad_()), x, dy)[0].cpu()  # which waits for the device
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        gradient(module), gradient(module)
+        module.weight.data[5] = exact.weight.data[5] = 0
+        assert not torch.allclose(gradient(module), gradient(exact), atol=1e-3) and not caught
+        for _ in range(2):
+            assert_same_bits(gradient(module), gradient(exact))
+    assert ["inaccurate gradients" in str(warning.message) for warning in caught] == [True, False]
+    assert "keeps the input" in str(caught[1].message)
+
+
+@pytest.mark.filterwarnings("ignore:fused_norm. a backward with memory_efficient")
 @pytest.mark.parametrize("scale", [0, 1e-30, 1e-6])
 def test_backward_stays_finite_if_a_scale_vanishes_between_checks(cuda, scale):
     module = fused_norm.FastLayerNorm(64, memory_efficient=True, device=cuda.device)
@@ -111,6 +148,7 @@ def test_backward_stays_finite_if_a_scale_vanishes_between_checks(cuda, scale):
     assert saves_output(lambda: module(x))
     module(x).backward(x.detach())
     assert all(grad.abs().max() < 100 for grad in (x.grad, module.weight.grad, module.bias.grad))
+    module(x)  # which reads the flag, so that no later test finds it set
 
 
 @pytest.mark.parametrize("verdicts", [(True, False), (False, True)], ids=str)

@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 from cases import BF16, F32, assert_same_bits, make_case
+from torch.nn.utils import parametrize
 
 import fused_norm
 from fused_norm import FastLayerNorm, FastLayerNormFN, FastRMSNorm
@@ -111,3 +112,38 @@ def test_bad_arguments_fail_in_the_constructor(cls):
     ]:
         with pytest.raises(error, match=message):
             cls(*arguments, **options)
+
+
+@both_modules
+def test_the_size_may_have_torchs_name(cls):
+    assert cls(normalized_shape=(2, 4)).weight.shape == cls(hidden_size=(2, 4)).weight.shape == (2, 4)
+    for arguments, options in (((), {}), ((8,), {"normalized_shape": 8})):
+        with pytest.raises(TypeError, match="either hidden_size or normalized_shape"):
+            cls(*arguments, **options)
+
+
+@both_modules
+def test_sequence_parallel_stays_on_a_parametrized_weight(cls):
+    def make(flag=True):
+        module = cls(8, sequence_parallel=flag)
+        return parametrize.register_parametrization(module, "weight", torch.nn.Identity())
+
+    assigned, changed = copy.deepcopy(make()), make(False)
+    assigned.load_state_dict(make(False).state_dict(), assign=True)
+    changed.sequence_parallel = True
+    for module in (copy.deepcopy(make()), make().to("meta").to_empty(device="cpu"), assigned, changed):
+        assert {getattr(parameter, "sequence_parallel", None) for parameter in module.parameters()} == {True}
+
+
+@pytest.mark.parametrize(
+    "option", [{"zero_centered": True}, {"round_before_weight": True}, {"out_dtype": F32}], ids=str
+)
+@pytest.mark.parametrize("when", ["before", "later", "after a copy", "after a pickle"])
+def test_an_encoder_layer_calls_a_norm_that_has_an_option(native, option, when):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True).eval()
+    layer.norm2 = FastLayerNorm(8, **(option if when == "before" else {}))
+    layer = {"after a copy": copy.deepcopy(layer), "after a pickle": pickle.loads(pickle.dumps(layer))}.get(when, layer)
+    setattr(layer.norm2, *next(iter(option.items())))
+    with torch.no_grad():
+        layer.to(native.device)(torch.randn(1, 3, 8, device=native.device))
+    assert native.calls == 1
