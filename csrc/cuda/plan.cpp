@@ -61,6 +61,7 @@ int count_row_threads(int width, const Demand& demand, const Tuning& tuning) {
   const int needed = ceil_div(width, demand.elements);
   const int coalesced = std::min(demand.pack > 1 ? tuning.narrow_threads : 16, width / demand.pack);
   const int threads = std::max(needed, power_of_two_at_least(coalesced));
+  if (demand.pack == 1 && threads > kWarp / 2) return round_up(threads, kWarp);  // see device/tile.cuh
   return threads <= 8 ? power_of_two_at_least(threads)
                       : round_up(threads, threads <= 64    ? 8
                                           : threads <= 128 ? 16

@@ -6,6 +6,9 @@ namespace fused_norm::cuda {
 
 // A pack is the kPack contiguous elements that one access moves. The threads of a row take its slice's packs in turn,
 // so accesses coalesce. Nothing branches on a pack: one that lies beyond the slice loads as zeros and is not stored.
+//
+// With packs of 1, addresses and predicates would cost more than the accesses. So each warp takes a contiguous run,
+// which makes the offsets constants, and only a warp at the row's end needs predicates.
 template <int kPackSize, int kElementCount>
 class Tile {
  public:
@@ -44,7 +47,10 @@ class Tile {
   FUSED_NORM_DEVICE int slice_width() const { return slice_width_; }
   FUSED_NORM_DEVICE int owned() const { return packs_ * kPack; }
   FUSED_NORM_DEVICE bool has(uint32_t k) const { return k < packs_; }
-  FUSED_NORM_DEVICE int column(int k) const { return slice_begin_ + (k * blockDim.x + threadIdx.x) * kPack; }
+  FUSED_NORM_DEVICE int column(int k) const {
+    if constexpr (kPack > 1) return slice_begin_ + (k * blockDim.x + threadIdx.x) * kPack;
+    return slice_begin_ + threadIdx.x / kWarp * kWarp * kPacks + threadIdx.x % kWarp + k * min(blockDim.x, kWarp);
+  }
 
   // The bytes from the start of a row to the thread's first pack. The methods below take that pack's address.
   template <typename T>
@@ -55,8 +61,8 @@ class Tile {
   }
 
   template <typename F>
-  static FUSED_NORM_DEVICE char* pack_address(char* first, int k) {
-    return first + blockDim.x * (k * bytes_in<F>(kPack));
+  static FUSED_NORM_DEVICE char* pack_address(char* first, int k, uint32_t threads = blockDim.x) {
+    return first + threads * (k * bytes_in<F>(kPack));
   }
 
   template <typename T>
@@ -64,8 +70,8 @@ class Tile {
     Packed<T> packed{};
     with_size<T>(dtype, [&](auto format) {
       using F = decltype(format);
-      for_each_access<F>([&](int k, int word) {
-        ptx::load_global<kAccess<F>>(packed.words[k] + word, pack_address<F>(first, k) + 4 * word, has(k));
+      for_each_access<F>(first, [&](int k, int word, char* address, bool on) {
+        ptx::load_global<kAccess<F>>(packed.words[k] + word, address, on);
       });
     });
     return packed;
@@ -77,9 +83,9 @@ class Tile {
     with_format<T>(dtype, [&](auto format) {
       using F = decltype(format);
       Packed<F> packed;
-      for_each_access<F>([&](int k, int word) {
+      for_each_access<F>(first, [&](int k, int word, char* address, bool on) {
         if (word == 0) encode<F, kPack>(packed.words[k], &x[k * kPack]);
-        ptx::store_global<kAccess<F>>(pack_address<F>(first, k) + 4 * word, packed.words[k] + word, has(k));
+        ptx::store_global<kAccess<F>>(address, packed.words[k] + word, on);
       });
       if constexpr (kRounds) x = packed.unpack(dtype);
     });
@@ -100,9 +106,20 @@ class Tile {
   static constexpr int kAccess = bytes_in<F>(kPack) < kAccessBytes ? bytes_in<F>(kPack) : kAccessBytes;
 
   template <typename F, typename Use>
-  static FUSED_NORM_DEVICE void for_each_access(Use use) {
+  FUSED_NORM_DEVICE void for_each_access(char* first, Use use) const {
     constexpr int kEach = bytes_in<F>(kPack) / kAccess<F>;
-    unrolled<kPacks * kEach>([&](int i) { use(i / kEach, i % kEach * kAccessBytes / 4); });
+    const auto spaced_by = [&](uint32_t threads, bool has_all) {
+      unrolled<kPacks * kEach>([&](int i) {
+        const int k = i / kEach, bytes = i % kEach * kAccessBytes;
+        use(k, bytes / 4, pack_address<F>(first, k, threads) + bytes, has_all || has(k));
+      });
+    };
+    if (kPack > 1 || blockDim.x < kWarp)
+      spaced_by(blockDim.x, false);
+    else if (has(kPacks - 1))
+      spaced_by(kWarp, true);
+    else
+      spaced_by(kWarp, false);
   }
 
   int slice_begin_, slice_width_;

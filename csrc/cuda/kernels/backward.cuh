@@ -177,10 +177,10 @@ struct LeanBackward {
   static constexpr bool kGeneral = false, kGradBias = kNorm == Norm::kLayer;
   static constexpr Stage kGradResidualOut = kStageOf<Sum>, kGradInput = Stage::kAlways;
   static constexpr Stage kGradResidual = kStageOf<GradResidual>, kDropout = Stage::kNever, kFromOutput = Stage::kNever;
-  // Two rows of 5120 fit an SM where 96 registers are enough, which a bound of 640 threads asks of the compiler.
+  // Two rows of 5120 fit an SM where 96 registers are enough.
   static constexpr bool kFitsIn96Registers =
       Tile::kPack == 8 && (kNorm == Norm::kRms || kGradResidualOut == Stage::kNever);
-  static constexpr int kLaunchBound = kFitsIn96Registers ? 640 : kMaxThreads;
+  static constexpr int kLaunchBound = kFitsIn96Registers ? kBoundFor96Registers : kMaxThreads;
 
   static Kernel kernel_for(const BackwardArgs& args, Needs needs) {
     return backward_kernel_for<LeanBackward>(args, needs);

@@ -19,6 +19,8 @@ class Looping {
   using Ring = cuda::Ring<Tile, Index>;
 
  public:
+  static constexpr int kLaunchBound = Tile::kPack == 1 ? kBoundFor96Registers : kMaxThreads;
+
   FUSED_NORM_DEVICE Looping(const ForwardLaunch& launch, const Tile& columns)
       : args_(launch.args),
         columns_(columns),
@@ -103,6 +105,8 @@ class OneShot {
   static constexpr bool kBiasLast = kWords<Parameter> == 32 && Sum::kBits > 0;
 
  public:
+  static constexpr int kLaunchBound = kMaxThreads;
+
   FUSED_NORM_DEVICE OneShot(const ForwardLaunch& launch, const Tile& columns)
       : args_(launch.args),
         row_(int64_t{blockIdx.x} * blockDim.y + threadIdx.y),

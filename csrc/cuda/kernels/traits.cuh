@@ -5,6 +5,9 @@
 
 namespace fused_norm::cuda {
 
+// A launch bound above the largest block asks the compiler to leave room for more blocks on an SM.
+constexpr int kBoundFor96Registers = 640;
+
 // Whether an instance has an optional stage. Only kIfAsked costs a branch.
 enum class Stage { kNever, kAlways, kIfAsked };
 
