@@ -180,7 +180,7 @@ struct LeanBackward {
   // Two rows of 5120 fit an SM where 96 registers are enough.
   static constexpr bool kFitsIn96Registers =
       Tile::kPack == 8 && (kNorm == Norm::kRms || kGradResidualOut == Stage::kNever);
-  static constexpr int kLaunchBound = kFitsIn96Registers ? kBoundFor96Registers : kMaxThreads;
+  static constexpr int kLaunchBound = kFitsIn96Registers ? launch_bound(96) : kMaxThreads;
 
   static Kernel kernel_for(const BackwardArgs& args, Needs needs) {
     return backward_kernel_for<LeanBackward>(args, needs);

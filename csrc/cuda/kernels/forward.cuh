@@ -31,7 +31,8 @@ FUSED_NORM_DEVICE void normalize(Values& x, Statistics<Traits::kNorm> statistics
 }
 
 template <typename Traits, template <typename> typename Schedule>
-__global__ void __launch_bounds__((Schedule<Traits>::kLaunchBound), 1) forward(const __grid_constant__ ForwardLaunch launch) {
+__global__ void __launch_bounds__((Schedule<Traits>::kLaunchBound), 1)
+    forward(const __grid_constant__ ForwardLaunch launch) {
   using Tile = typename Traits::Tile;
   using Reducer = RowReducer<Traits::kNorm == Norm::kLayer ? Moments::Partial::kCount : 1, Traits::kGeneral>;
   const ForwardArgs& args = launch.args;

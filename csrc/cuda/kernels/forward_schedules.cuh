@@ -19,7 +19,7 @@ class Looping {
   using Ring = cuda::Ring<Tile, Index>;
 
  public:
-  static constexpr int kLaunchBound = Tile::kPack == 1 ? kBoundFor96Registers : kMaxThreads;
+  static constexpr int kLaunchBound = Tile::kPack == 1 ? launch_bound(96) : kMaxThreads;
 
   FUSED_NORM_DEVICE Looping(const ForwardLaunch& launch, const Tile& columns)
       : args_(launch.args),
@@ -105,7 +105,10 @@ class OneShot {
   static constexpr bool kBiasLast = kWords<Parameter> == 32 && Sum::kBits > 0;
 
  public:
-  static constexpr int kLaunchBound = kMaxThreads;
+  // Only its resident rows are in flight, and a plain 16-bit call has the fewest bytes in each.
+  static constexpr bool kIsPlain16Bit = Input::kBits == 16 && Sum::kBits == 0 && Traits::Output::kBits == 16;
+  static constexpr int kLaunchBound =
+      !kIsPlain16Bit ? kMaxThreads : launch_bound(Traits::kNorm == Norm::kRms ? 72 : 96);
 
   FUSED_NORM_DEVICE OneShot(const ForwardLaunch& launch, const Tile& columns)
       : args_(launch.args),

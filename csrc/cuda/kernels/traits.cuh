@@ -5,8 +5,8 @@
 
 namespace fused_norm::cuda {
 
-// A launch bound above the largest block asks the compiler to leave room for more blocks on an SM.
-constexpr int kBoundFor96Registers = 640;
+// The launch bound that holds a kernel to this many registers, and so makes room for more blocks on an SM.
+constexpr int launch_bound(int registers) { return 65536 / registers / (4 * kWarp) * (4 * kWarp); }
 
 // Whether an instance has an optional stage. Only kIfAsked costs a branch.
 enum class Stage { kNever, kAlways, kIfAsked };
