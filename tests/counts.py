@@ -1,6 +1,7 @@
-"""What the simulator counts of the CUDA kernels, in bf16. Run it to print the table in docs/performance.md."""
+"""What a call of the CUDA kernels executes and moves, in bf16. Run it to print the table in docs/performance.md."""
 
 import functools
+import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,61 +9,87 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parent.parent))
 
 from backends import Backend
-from cases import NORMS, make_case
-from simulator import simulate
+from cases import BF16, NORMS, make_case
+from machine_code import count_instructions
+from simulator import load_module, simulate
+from simulator.runtime import Launch
 
 PASSES = ("forward", "backward")
-_TENSORS = {"forward": 2, "backward": 3}  # that each must move
+COLUMNS = [(norm, name) for name in PASSES for norm in reversed(NORMS)]  # RMS forward, LN forward, and so on
 
 
 @dataclass(frozen=True)
 class Counts:
-    """The first three are of the steady state: the count for 2R rows less that for R."""
+    """The steady state of one pass: what more rows add to the launches of a call that already fills the card."""
 
-    instructions: float  # executed PTX instructions per element
-    sectors: float  # as a multiple of the compulsory ones
-    bank_conflicts: int
-    in_flight: int  # bytes per SM: what a block has outstanding, times the blocks that its real registers allow
+    shorter: list[Launch]
+    longer: list[Launch]
+    elements: int  # in those rows
+    tensors: int  # that the pass must move
+
+    def _added(self, counter):
+        return sum(map(counter, self.longer)) - sum(map(counter, self.shorter))
+
+    @functools.cached_property
+    def instructions(self):
+        """SASS instructions for each element, on sm_90. Each counts for all 32 lanes, busy or not."""
+        return 32 * self._added(count_instructions) / self.elements
+
+    @property
+    def sectors(self):
+        """As a multiple of the compulsory ones."""
+        sectors = self._added(lambda launch: launch.sectors_read + launch.sectors_written)
+        return 32 * sectors / (self.tensors * self.elements * BF16.itemsize)
+
+    @property
+    def bank_conflicts(self):
+        return self._added(lambda launch: launch.bank_conflicts)
+
+    @property
+    def in_flight(self):
+        """Bytes per SM: what a looping block has outstanding, times the blocks that its real registers allow."""
+        main = self.longer[0]
+        # Without a barrier, the simulator runs a block's warps one after another, and so sees only one's loads.
+        warps = 1 if main.barriers else math.prod(main.block) // 32
+        return main.blocks_per_sm * warps * (main.widest_in_flight or main.widest_prefetched)
 
 
-def _launches(norm, rows, width, persistent, profile):
-    case = make_case(Backend("cuda", "cpu"), norm, (rows, width), persistent=persistent)
-    with simulate(profile, sm_count=1) as gpu:
+def launches(norm, shape, profile="sm_90", sm_count=1, **options):
+    """Those of each pass. The options are `make_case`'s."""
+    case = make_case(Backend("cuda", "cpu"), norm, shape, **options)
+    with simulate(profile, sm_count=sm_count) as gpu:
         case.run()
     forward = [launch for launch in gpu.launches if "::forward<" in launch.kernel]
     return {"forward": forward, "backward": gpu.launches[len(forward) :]}
 
 
 @functools.cache
-def count(norm, width, persistent=True, profile="sm_90"):
-    """Returns Counts for each pass. R gives every block of a one-SM card several turns, and tiles their full size."""
-    rows = 192 * max(1, 2048 // width) if not persistent else 12 * max(1, 16384 // width)
-    once, twice = (_launches(norm, times * rows, width, persistent, profile) for times in (1, 2))
+def _call(norm, rows, width, add, persistent, profile):
+    return launches(norm, (rows, width), profile, residual=BF16 if add else None, persistent=persistent)
 
-    def steady(name, counter):
-        return sum(map(counter, twice[name])) - sum(map(counter, once[name]))
 
-    def counts(name):
-        main = twice[name][0]
-        sectors = steady(name, lambda launch: launch.sectors_read + launch.sectors_written)
-        return Counts(
-            instructions=steady(name, lambda launch: launch.thread_instructions) / (rows * width),
-            sectors=sectors / (_TENSORS[name] * rows * width * 2 / 32),
-            bank_conflicts=steady(name, lambda launch: launch.bank_conflicts),
-            in_flight=main.blocks_per_sm * (main.widest_in_flight or main.widest_prefetched),
-        )
-
-    return {name: counts(name) for name in PASSES}
+@functools.cache
+def count(norm, name, width, add=False, persistent=True, profile="sm_90"):
+    """On a card of one SM. The longer call gives each block one more iteration, or adds whole waves of blocks."""
+    rows = max(4, 2**17 // width)
+    shorter = _call(norm, rows, width, add, persistent, profile)[name]
+    more = shorter[0].grid[0] * shorter[0].block[1]
+    if name == "backward" and not persistent:
+        more *= load_module().get_tuning()["backward_tile"]
+    longer = _call(norm, rows + more, width, add, persistent, profile)[name]
+    assert longer[0].block == shorter[0].block and (longer[0].grid == shorter[0].grid) == persistent
+    return Counts(shorter, longer, more * width, tensors=4 if add else 3 if name == "backward" else 2)
 
 
 def print_table():
-    columns = [(norm, name) for name in PASSES for norm in reversed(NORMS)]
     print("| Width | RMS forward | LN forward | RMS backward | LN backward | Sectors, worst | KB in flight, least |")
     print("|---|---|---|---|---|---|---|")
     for width in (64, 128, 256, 768, 1024, 4096, 4097, 5120, 8192, 16384, 65536):
-        cells = [count(norm, width)[name] for norm, name in columns]
+        pairs = [[count(*column, width, add) for add in (False, True)] for column in COLUMNS]
+        instructions = " | ".join(f"{plain.instructions:.1f} / {added.instructions:.1f}" for plain, added in pairs)
+        cells = [cell for pair in pairs for cell in pair]
         worst = f"{max(cell.sectors for cell in cells):.3f} | {min(cell.in_flight for cell in cells) // 1024}"
-        print(f"| {width} | {' | '.join(f'{cell.instructions:.1f}' for cell in cells)} | {worst} |")
+        print(f"| {width} | {instructions} | {worst} |")
 
 
 if __name__ == "__main__":

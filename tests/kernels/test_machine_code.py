@@ -1,118 +1,167 @@
 """What ptxas made of the kernels, which the simulator cannot see."""
 
 import functools
-import os
 import re
-import shutil
 import subprocess
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from simulator import architectures, module_path
+from cases import BF16, F16, F32, NORMS, short, tuned
+from counts import PASSES, launches
+from machine_code import Instruction, cuobjdump, disassemble, walk
+from simulator import architectures, load_module
 
-KERNELS = 75
+KERNELS, FP8_KERNELS = 131, 20
+BITS = {"Absent": 0, "Float8": 8, "Half": 16, "BFloat16": 16, "Float": 32}
+GLOBAL_ACCESSES = ("LDG", "LDGSTS", "STG", "LD", "ST", "ATOMG", "REDG")
+LATER_CARDS = [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("sm_100", "sm_120")]
 
 
-class Instruction(NamedTuple):
-    address: int
-    guard: str
-    opcode: str
-    operands: str
+class Kernel(NamedTuple):
+    name: str  # such as "forward<LeanForward<(Norm)1, Half, Absent, Half, Half, (Stage)0>, OneShot>"
+    code: list[Instruction]
+
+    @property
+    def formats(self):
+        """The bits of a lean instance's input, residual_out and output, and in forward of its parameters."""
+        return [BITS[word] for word in re.findall(r"\w+", self.name) if word in BITS]
+
+    @property
+    def pack(self):
+        general = re.search(r"General\w+<\(Norm\)\d, (\d)", self.name)
+        return int(general[1]) if general else 4 if 32 in self.formats[:3] else 8
+
+    def having(self, *opcodes):
+        return [instruction for instruction in self.code if instruction.opcode in opcodes]
 
 
-def cuobjdump(option, architecture):
-    if int(architecture.removeprefix("sm_")) not in architectures():
+def require(architecture):
+    built_with = {"sm_89": "sm_80"}.get(architecture, architecture)
+    if int(built_with.removeprefix("sm_")) not in architectures():
         pytest.skip("SIMULATOR_ARCH_LIST leaves it out")
-    folders = [*(str(Path(entry, "nvidia/cu13/bin")) for entry in sys.path), *os.get_exec_path()]
-    path = os.pathsep.join(folders)
-    program = shutil.which("cuobjdump", path=path)
-    assert program, "needs cuobjdump and nvdisasm, which the `test` extra installs"
-    command = [program, option, "-arch", architecture, str(module_path())]
-    return subprocess.run(command, env={**os.environ, "PATH": path}, capture_output=True, text=True, check=True).stdout
 
 
 @functools.cache
-def machine_code(architecture):
-    """Each kernel's instructions in address order, by mangled name."""
-    kernels = {}
-    for text in cuobjdump("-sass", architecture).split("Function : ")[1:]:
-        found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@!?\w+ )?([A-Z][\w.]*)(.*?);", text)
-        kernels[text.split()[0]] = [Instruction(int(address, 16), *rest) for address, *rest in found]
-    assert len(kernels) == KERNELS
-    return kernels
+def kernels(architecture):
+    require(architecture)
+    code = disassemble(architecture)
+    assert len(code) == (FP8_KERNELS if architecture == "sm_89" else KERNELS)
+    names = subprocess.run(["c++filt", "--no-params", *code], capture_output=True, text=True, check=True).stdout
+    return [Kernel(*pair) for pair in zip(re.sub(r"\w+::", "", names).splitlines(), code.values(), strict=True)]
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"])
+def matching(architecture, pattern):
+    found = [kernel for kernel in kernels(architecture) if re.search(pattern, kernel.name)]
+    assert found, pattern
+    return found
+
+
+def access_bits(instruction):
+    sizes = [int(size[1]) for modifier in instruction.modifiers if (size := re.fullmatch(r"[US]?(\d+)", modifier))]
+    return sizes[0] if sizes else 32
+
+
+def registers(operand, bits=32):
+    return {int(first) + word for first in re.findall(r"\bR(\d+)", operand) for word in range(bits // 32)}
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
 def test_nothing_spills(architecture):
-    usage = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) .*LOCAL:(\d+)", cuobjdump("-res-usage", architecture))
-    assert len(usage) == KERNELS
+    require(architecture)
+    usage = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) .*LOCAL:(\d+)", cuobjdump(architecture, "-res-usage"))
+    assert len(usage) == (FP8_KERNELS if architecture == "sm_89" else KERNELS)
     assert [name for name, stack, local in usage if stack != "0" or local != "0"] == []
 
 
-def test_sm_80():
-    check_access_widths("sm_80")
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", *LATER_CARDS])
+def test_each_pack_moves_in_one_access(architecture):
+    """A pack of 8 moves 128 bits, or 64 of FP8. Beside an fp32 tensor packs are of 4, so a 16-bit one moves 64."""
+    for kernel in matching(architecture, "Lean"):
+        input, sum, output, *parameter = (bits * kernel.pack for bits in kernel.formats)
+        if "backward" in kernel.name:  # the parameters' partial sums are fp32
+            loaded, stored, scalars = {sum or input, output}, {input, sum, 128}, 0
+        else:  # the mean, rstd and FP8's scale are single floats
+            loaded, stored, scalars = {input, sum}, {sum, output}, 2
+        if "OneShot" in kernel.name:
+            loads = {access_bits(load) for load in kernel.having("LDG")} - ({32} if output == 64 else set())
+            loaded.add(min(*parameter, 128))
+        else:
+            loads = {access_bits(copy) for copy in kernel.having("LDGSTS")}
+        stores = [access_bits(store) for store in kernel.having("STG", "ST")]
+        assert loads == loaded - {0}, kernel.name
+        assert set(stores) - {32} == stored - {0} and stores.count(32) <= scalars, kernel.name
+
+    for kernel in matching(architecture, r"General\w+<\(Norm\)\d, [48]"):
+        widths = {128, 16 * kernel.pack}
+        assert {access_bits(copy) for copy in kernel.having("LDGSTS")} == (
+            set() if "OneShot" in kernel.name else widths
+        ), kernel.name
+        assert min(map(access_bits, kernel.having("LDG", "STG"))) >= 32, kernel.name
+        assert widths <= set(map(access_bits, kernel.having("STG"))), kernel.name
 
 
-def test_sm_90():
-    check_access_widths("sm_90")
-    check_dependency_wait("sm_90")
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("architecture", ["sm_100", "sm_120"])
-def test_later_cards(architecture):
-    check_access_widths(architecture)
-    check_dependency_wait(architecture)
-
-
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_finalize_has_four_loads_in_flight(architecture):
-    (code,) = (code for name, code in machine_code(architecture).items() if "finalize" in name)
-    steps = [kind for _, _, opcode, _ in code if (kind := opcode.split(".")[0]) in ("LDG", "FADD")]
-    assert steps[:5] == ["LDG"] * 4 + ["FADD"]
-
-
-def check_access_widths(architecture):
-    """In a vector kernel, activations come by 128-bit asynchronous copies and leave by 128-bit stores.
-
-    The few narrower stores are a row's statistics and scale. A pack of FP8 is 64 bits.
-    """
-    for name, code in machine_code(architecture).items():
-        if "3Any" in name or "finalize" in name:
-            continue
-        copies, stores = (
-            [opcode for _, _, opcode, _ in code if opcode.startswith(kind)] for kind in ("LDGSTS", ("STG", "ST."))
-        )
-        assert copies and all(".128" in opcode for opcode in copies), name
-        fp8 = "6Float8" in name
-        narrow = [opcode for opcode in stores if ".128" not in opcode and not (fp8 and ".64" in opcode)]
-        assert len(narrow) <= (2 + fp8 if "forward" in name else 0) and len(stores) >= len(narrow) + 2, (name, stores)
-        assert not any(
-            re.search(r"\.[US](8|16)", opcode) for _, _, opcode, _ in code if opcode.startswith(("LDG", "STG"))
-        )
-
-
-def check_dependency_wait(architecture):
-    """No path from a kernel's entry reaches a global access without passing griddepcontrol.wait (ACQBULK)."""
-    for name, code in machine_code(architecture).items():
-        assert not any(".CONSTANT" in opcode for _, _, opcode, _ in code), f"{name} loads through the read-only cache"
-        index_of = {instruction.address: index for index, instruction in enumerate(code)}
-        pending, seen, waits = [0], set(), 0
+@pytest.mark.parametrize("architecture", ["sm_90", *LATER_CARDS])
+def test_no_global_access_before_the_dependency_wait(architecture):
+    """No path from a kernel's entry reaches one without passing griddepcontrol.wait (ACQBULK)."""
+    for name, code in kernels(architecture):
+        assert not any("CONSTANT" in step.modifiers for step in code), f"{name} loads through the read-only cache"
+        pending, seen = [0], set()
         while pending:
-            if (index := pending.pop()) in seen:
+            if (step := code[pending.pop()]) in seen:
                 continue
-            seen.add(index)
-            _, guard, opcode, operands = code[index]
-            kind = opcode.split(".")[0]
-            assert kind not in ("LDG", "LDGSTS", "STG", "LD", "ST", "ATOMG", "REDG"), (
-                f"{name}: {opcode} before the wait"
-            )
-            if kind in ("BRA", "CALL"):
-                pending.append(index_of[int(re.findall(r"0x[0-9a-f]+", operands)[-1], 16)])
-            waits += kind == "ACQBULK"
-            always_leaves = opcode in ("BRA", "EXIT") and not guard and "P" not in operands
-            if kind not in ("ACQBULK", "RET") and not always_leaves:
-                pending.append(index + 1)
-        assert waits, name
+            seen.add(step)
+            assert step.opcode not in GLOBAL_ACCESSES, f"{name}: {step}"
+            if step.opcode in ("BRA", "CALL"):
+                pending.append(step.target)
+            always_leaves = step.opcode in ("BRA", "EXIT") and not (step.guard or step.modifiers or step.operands[:-1])
+            if step.opcode not in ("ACQBULK", "RET") and not always_leaves:
+                pending.append(step.index + 1)
+        assert any(step.opcode == "ACQBULK" for step in seen), name
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", *LATER_CARDS])
+def test_finalize_has_all_its_loads_in_flight_together(architecture):
+    (kernel,) = matching(architecture, "finalize")
+    opcodes = [instruction.opcode for instruction in kernel.having("LDG", "FADD")]
+    assert opcodes.index("FADD") == opcodes.count("LDG") == 16
+
+
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90", *LATER_CARDS])
+def test_fp8_is_converted_in_hardware(architecture):
+    for kernel in matching(architecture, "Float8"):
+        assert any("E4M3" in conversion.modifiers for conversion in kernel.having("F2FP")), kernel.name
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", *LATER_CARDS])
+def test_one_shot_kernels_load_the_weight_before_they_use_the_input(architecture):
+    """Otherwise a call makes a second round trip to memory. A thread loads four packs of each 16-bit tensor."""
+    for kernel in matching(architecture, r"Lean.*OneShot"):
+        if 32 in kernel.formats:
+            continue
+        in_flight, loads = set(), 0
+        for step in kernel.code:
+            if any(registers(operand) & in_flight for operand in step.operands[1:]):
+                break
+            if step.opcode == "LDG" and access_bits(step) == 128:
+                in_flight |= registers(step.operands[0], 128)
+                loads += 1
+        has_residual, has_bias = kernel.formats[1] > 0, "(Norm)0" in kernel.name
+        assert loads == 4 * (2 + has_residual + has_bias), f"{kernel.name} waits at {step}"
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("dtype", "residual"), [(BF16, None), (F16, F16), (BF16, F32), (F32, None)], ids=short)
+def test_no_branch_in_a_lean_loop_depends_on_a_pack(norm, dtype, residual):
+    """Both widths give a row two threads. Each has one pack of the narrower row, and all its packs of the wider."""
+
+    def iteration(name, width):
+        with tuned(load_module(), ring_depth=2):
+            launch = launches(norm, (2048, width), dtype=dtype, residual=residual, persistent=True)[name][0]
+        assert "Lean" in launch.kernel and launch.block[0] == 2
+        path = walk(launch)
+        store = next(step for step in path if step.opcode == "STG")
+        first = path.index(store)
+        return path[first : path.index(store, first + 1)]
+
+    for name, widest in zip(PASSES, (64, 32), strict=True):
+        assert iteration(name, 8 if F32 in (dtype, residual) else 16) == iteration(name, widest)
