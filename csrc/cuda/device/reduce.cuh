@@ -53,13 +53,12 @@ template <int kCount, typename Combine = Add>
 FUSED_NORM_DEVICE Floats<kCount> fold_lanes(Floats<kCount> x, int lanes, Combine combine = {}) {
   if (lanes == kWarp) {
     butterfly<16, 1>(x, combine);
-  } else if (lanes >= 4) {
-    if (lanes > 4) {
-      if (lanes > 8) butterfly<8, 8>(x, combine);
-      butterfly<4, 4>(x, combine);
-    }
-    butterfly<2, 1>(x, combine);
-  } else if (lanes == 2) {
+  } else if (lanes == 16) {
+    butterfly<8, 1>(x, combine);
+  } else if (lanes == 8) {
+    butterfly<4, 1>(x, combine);
+  } else if (lanes > 1) {
+    if (lanes > 2) butterfly<2, 2>(x, combine);
     butterfly<1, 1>(x, combine);
   }
   return x;

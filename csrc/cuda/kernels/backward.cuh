@@ -94,19 +94,19 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
 
     ring.wait();
     Values xhat = saved.read(ring, row, tile), dx = grad_output.read(ring, row, tile);
-    const Values weight = weight_slots.read();
     if (from_output) {
       if (args.bias.data) {
         const Values bias = bias_slots.read();
         each([&](int i) { xhat[i] -= bias[i]; });
       }
-      rebuild_xhat(xhat, weight, args.width);
+      rebuild_xhat(xhat, weight_slots.read(), args.width);
     } else {
       each([&](int i) { xhat[i] = statistics.only_if(columns.has(i / Tile::kPack)).standardize(xhat[i]); });
     }
 
     // `dx` starts as dy. With g = dy * weight, it ends as rstd * (g - xhat * mean(g * xhat) - mean(g)), plus
     // grad_residual_out.
+    const Values weight = weight_slots.read();
     each([&](int i) {
       grad_weight[i] = fmaf(dx[i], xhat[i], grad_weight[i]);
       if (Traits::kGradBias) grad_bias[i] += dx[i];
