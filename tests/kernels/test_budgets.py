@@ -15,12 +15,12 @@ INSTRUCTIONS = {
     (128, False): (8, 12.5, 15, 19.5),
     (768, False): (8.5, 14, 16, 21),
     (20480, False): (9.5, 15.5, 17.5, 23),  # a cluster
-    (4097, False): (30, 41, 49, 56),
+    (4097, False): (23.5, 35.5, 36.5, 43),
 }
 ONE_SHOT_INSTRUCTIONS = {"rms": 15, "layer": 22}
 IN_FLIGHT = {"sm_80": 16 * 1024, "sm_90": 32 * 1024}  # what an A100 and an H100 need
-# Two forward kernels fall short of that on H100, for their registers. These keep them from falling further.
-ODD_FORWARD_IN_FLIGHT, ONE_SHOT_IN_FLIGHT = 27 * 1024, 30 * 1024
+# The one-shot kernel's registers keep it short of 1.7 times the H100's figure. These keep it from falling further.
+ONE_SHOT_IN_FLIGHT = {"rms": 48 * 1024, "layer": 32 * 1024}
 WIDTHS = [768, 1024, 1536, 2304, 4096, 5120, 8192, 12288, 16384, 20480, 65536]
 FEW_ROWS = [(1, 4096), (32, 4096), (64, 7168), (256, 128), (256, 768)]
 
@@ -55,8 +55,7 @@ def test_each_row_moves_once(norm, width):
 def test_bytes_in_flight_and_bank_conflicts(norm, profile, width):
     for name in PASSES:
         counts = count(norm, name, width, profile=profile)
-        falls_short = profile == "sm_90" and name == "forward" and width % 2
-        assert counts.in_flight >= (ODD_FORWARD_IN_FLIGHT if falls_short else IN_FLIGHT[profile])
+        assert counts.in_flight >= IN_FLIGHT[profile]
         assert counts.bank_conflicts == 0
 
 
@@ -66,7 +65,7 @@ def test_bytes_in_flight_of_blocks_that_do_not_last(norm, width):
     """They need more, since they load for only a part of their lives. A one-shot block loads all its rows at once."""
     forward, backward = (count(norm, name, width, persistent=False) for name in PASSES)
     (one_shot,) = forward.longer
-    assert one_shot.blocks_per_sm * one_shot.block[1] * width * BF16.itemsize >= ONE_SHOT_IN_FLIGHT
+    assert one_shot.blocks_per_sm * one_shot.block[1] * width * BF16.itemsize >= ONE_SHOT_IN_FLIGHT[norm]
     assert backward.in_flight >= 1.7 * IN_FLIGHT["sm_90"]
     assert forward.bank_conflicts == backward.bank_conflicts == 0
 

@@ -15,8 +15,8 @@ MODEL_WIDTHS += [18432, 20480, 24576, 25600, 30720, 32768, 40960, 49152, 65536]
 # A row gains a thread or a pack at these, then a subwarp or a warp at multiples of 256...
 NARROW = [2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384]
 WARPS = list(range(512, 16384 + 1, 256))
-# ...then other slices at the multiples of the widest slice, which on sm_90 is 8192 or 16384. Beyond 8 slices there is no
-# cluster, and beyond 32 a lane merges more than one.
+# ...then other slices at the multiples of the widest slice, which on sm_90 is 8192 or 16384. Beyond 8 slices there is
+# no cluster, and beyond 32 a lane merges more than one.
 SLICES = sorted({widest * count for widest in (8192, 16384) for count in (*range(1, 9), 32)})
 
 
