@@ -23,10 +23,6 @@ enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat8 };
 enum class Norm : uint8_t { kLayer, kRms };
 enum class Schedule : uint8_t { kAuto, kPersistent, kNonPersistent };
 
-FUSED_NORM_HOST_DEVICE constexpr int size_of(DType dtype) {
-  return dtype == DType::kFloat32 ? 4 : dtype == DType::kFloat8 ? 1 : 2;
-}
-
 FUSED_NORM_HOST_DEVICE constexpr int bits_of(DType dtype) {
   return dtype == DType::kFloat32 ? 32 : dtype == DType::kFloat8 ? 8 : 16;
 }

@@ -12,9 +12,9 @@ namespace {
 using Tensors = std::initializer_list<const Rows*>;
 
 int bytes_per_column(Tensors tensors) {
-  int bytes = 0;
-  for (const Rows* rows : tensors) bytes += rows->data ? size_of(rows->dtype) : 0;
-  return bytes;
+  int bits = 0;
+  for (const Rows* rows : tensors) bits += rows->data ? bits_of(rows->dtype) : 0;
+  return bits / 8;
 }
 
 // The elements that fill one access of the widest dtype, or fewer if they do not divide the width. Taking a smaller
@@ -24,7 +24,7 @@ int choose_pack(const Problem& problem, Tensors tensors) {
   if (problem.width % 4) return 1;
   const int pack = problem.width % 8 || std::any_of(tensors.begin(), tensors.end(), is_fp32) ? 4 : 8;
   const auto require_aligned = [&](const void* data, int64_t strides, DType dtype) {
-    const int access = std::min(kAccessBytes, pack * size_of(dtype));
+    const int access = std::min(kAccessBytes, pack * bits_of(dtype) / 8);
     if ((reinterpret_cast<uintptr_t>(data) | strides) & (access - 1))
       throw Refusal("a tensor is not aligned to 16 bytes");
   };
@@ -133,8 +133,8 @@ int64_t run(const ForwardArgs& args, Workspace workspace, int ordinal, uintptr_t
   const int pack = choose_pack(args, tensors);
   // Room is kept for a residual even without one, so that the fused and the unfused add share slices and so bits.
   const int streamed = bytes_per_column({&args.input, &args.residual});
-  const int reserved =
-      std::max({streamed, 2 * size_of(args.input.dtype), bytes_per_column({&args.input, &args.residual_out})});
+  const int reserved = std::max(
+      {streamed, bytes_per_column({&args.input, &args.input}), bytes_per_column({&args.input, &args.residual_out})});
   const Demand demand{pack, forward_elements(pack), stages_bias(args), streamed, reserved, false};
 
   const Device device(ordinal);

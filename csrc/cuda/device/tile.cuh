@@ -94,7 +94,7 @@ class Tile {
   // The row's threads together ask for each sector of the slice.
   FUSED_NORM_DEVICE void prefetch(const char* row, DType dtype) const {
     constexpr int kSector = 32;
-    const int bytes = size_of(dtype), end = (slice_begin_ + slice_width_) * bytes;
+    const int bytes = bits_of(dtype) / 8, end = (slice_begin_ + slice_width_) * bytes;
 #pragma unroll 1
     for (int at = slice_begin_ * bytes + threadIdx.x * kSector; at < end; at += blockDim.x * kSector)
       ptx::prefetch_to_l2(row + at);
