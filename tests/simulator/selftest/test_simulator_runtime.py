@@ -170,7 +170,8 @@ def test_barriers_count_once_per_block_or_cluster():
 @pytest.mark.parametrize(("between", "copies"), [("", 2), ("cp.async.wait_all;", 1)])
 def test_widest_in_flight(between, copies):
     copy = "cp.async.cg.shared.global [%s16+{}], [%a16], 16; bar.sync 0;"
-    _, launch = run(copy.format(0) + between + "bar.sync 0;" + copy.format(1024), grid=2, block=64)
+    body = copy.format(0) + between + "bar.sync 0;" + copy.format(1024) + "cp.async.wait_all;"
+    _, launch = run(body, grid=2, block=64)
     assert launch.widest_in_flight == copies * 64 * 16
 
 
