@@ -56,16 +56,16 @@ int count_slice_warps(int row_warps, const Demand& demand, const DeviceInfo& dev
   return std::max(ceil_div(row_warps, best), 2);  // the exchange relies on the barrier between a slice's warps
 }
 
-// A power of two up to 8, and then whole subwarps of the widest kind that leaves few lanes idle.
+// A power of two up to 8, and then whole subwarps of the widest kind that leaves few lanes idle. A row has no more
+// subwarps than a subwarp has lanes, since each lane merges one partial result.
 int count_row_threads(int width, const Demand& demand, const Tuning& tuning) {
   const int needed = ceil_div(width, demand.elements);
   const int coalesced = std::min(demand.pack > 1 ? tuning.narrow_threads : 16, width / demand.pack);
   const int threads = std::max(needed, power_of_two_at_least(coalesced));
   if (demand.pack == 1 && threads > kWarp / 2) return round_up(threads, kWarp);  // see device/tile.cuh
-  return threads <= 8 ? power_of_two_at_least(threads)
-                      : round_up(threads, threads <= 64    ? 8
-                                          : threads <= 128 ? 16
-                                                           : kWarp);
+  if (threads <= 8) return power_of_two_at_least(threads);
+  if (threads <= 64) return round_up(threads, 8);
+  return round_up(threads, threads <= 128 ? 16 : kWarp);
 }
 
 // The rows of a block: whole warps, about `threads` in all, and fewer if SMs would otherwise have no block.
