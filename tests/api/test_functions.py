@@ -3,7 +3,6 @@
 import contextlib
 from fractions import Fraction
 
-import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -146,11 +145,13 @@ def test_in_place_calls_run_no_torch_op(native):
     assert [event.name for event in recorded.events() if event.name.startswith("aten::")] == []
 
 
-@pytest.mark.parametrize(
-    "eps", [torch.tensor(0.25), numpy.float32(0.25), Fraction(1, 4)], ids=["tensor", "numpy", "fraction"]
-)
-@pytest.mark.parametrize("shape", [[64], numpy.int64(64), range(64, 65)], ids=["list", "numpy", "range"])
+@pytest.mark.parametrize("eps", [torch.tensor(0.25), "numpy", Fraction(1, 4)], ids=["tensor", "numpy", "fraction"])
+@pytest.mark.parametrize("shape", [[64], "numpy", range(64, 65)], ids=["list", "numpy", "range"])
 def test_backward_takes_what_forward_took(backend, shape, eps):
+    if isinstance(eps, str):
+        eps = pytest.importorskip("numpy").float32(0.25)
+    if isinstance(shape, str):
+        shape = pytest.importorskip("numpy").int64(64)
     x = torch.randn(3, 64, device=backend.device, requires_grad=True)
     for create_graph in (False, True):
         outputs = fused_norm.layer_norm(x, shape, eps=eps), fused_norm.layer_norm(x, 64, eps=0.25)
