@@ -137,8 +137,7 @@ def test_a_numpy_eps(cuda):
     norms = torch.nn.Sequential(fused_norm.FastLayerNorm(WIDTH, eps), torch.nn.LayerNorm(WIDTH, eps)).to(cuda.device)
     assert fused_norm.convert(norms).converted == ["1"]
     assert_near([torch.compile(norms, fullgraph=True, backend="aot_eager")(x)], [norms(x)])
-    # Compiled, the converted norm runs its own forward, except in torch 2.4, which leaves the eps a float.
-    assert cuda.calls == (4 if torch.__version__ < "2.5" else 3)
+    assert cuda.calls == 3  # compiled, the converted norm runs its own forward
 
 
 def dropping(x, r, w, b):
