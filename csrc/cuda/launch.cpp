@@ -155,7 +155,8 @@ int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr
     finalize(launch, 0, device, stream, tuning);
     return 0;
   }
-  // Without dropout the two gradients are equal, and the lean instances know a lone one as the input's.
+  // Without dropout the two gradients are equal. If only the residual's is wanted, it takes the place of the input's,
+  // which the lean instances always store.
   if (!args.grad_input.data && !args.dropout.seed) std::swap(args.grad_input, args.grad_residual);
 
   const Tensors tensors = {&args.grad_output, &args.grad_residual_out, &args.saved, &args.grad_input,

@@ -84,8 +84,8 @@ class Looping {
   Values weight_;
 };
 
-// Each thread takes one row, straight into its registers. Every address is ready before the dependency wait, and the
-// loads go out together after it, so a call makes one round trip to memory where the registers allow.
+// Each thread takes one row, straight into its registers. It locates the row before the dependency wait, and the loads
+// go out together after it, so a call makes one round trip to memory where the registers allow.
 template <typename Traits>
 class OneShot {
   using Tile = typename Traits::Tile;
