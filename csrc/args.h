@@ -41,10 +41,36 @@ struct Rows {
   }
 };
 
-// One contiguous row: a parameter or its gradient.
-struct Vector {
-  char* data;
-  DType dtype;
+// Which set of parameters a row takes: runs of `rows_each` rows take the `count` sets in turn. That covers heads,
+// groups, samples and frames. With more than one set there are under 2**31 rows, a multiple of `rows_each * count`.
+struct Sets {
+  uint32_t rows_each = 1, count = 1;
+
+  FUSED_NORM_HOST_DEVICE uint32_t of(int64_t row) const {
+    return count > 1 ? static_cast<uint32_t>(row) / rows_each % count : 0;
+  }
+};
+
+enum class Varies : uint8_t { kNever, kBySet, kByRow };
+
+// A weight, a bias or a multiplier, or the gradient of one. It has one row, one for each set, or one for each row of
+// the input. A gradient is contiguous, and varies as its parameter does.
+struct Parameter : Rows {
+  Varies varies;
+  bool is_scalar;  // each of its rows is one element, which stands for all columns; only a multiplier can be
+
+  FUSED_NORM_HOST_DEVICE bool by_row() const { return varies == Varies::kByRow; }
+  FUSED_NORM_HOST_DEVICE char* for_row(int64_t row, Sets sets) const {
+    return varies == Varies::kNever ? data : at(by_row() ? row : sets.of(row));
+  }
+};
+
+enum class Activation : uint8_t { kSilu, kSigmoid };
+
+// The activation of these rows multiplies the input if `first`, and else the norm's result.
+struct Gate : Rows {
+  Activation activation;
+  bool first;
 };
 
 // See philox.h for the mask.
@@ -61,28 +87,61 @@ struct Problem {
   Norm norm;
   Schedule schedule;
   bool zero_centered;
-  Vector weight, bias;
+  Sets sets;
+  Parameter weight, bias, multiplier;
+  Gate gate;
   float* rstd;  // one per row: written by forward, unless null, and read by backward
   float* mean;  // likewise; null for RMSNorm
   Dropout dropout;
 };
 
-// With `residual_out`, the row that is normalized is round(dropout(input) + residual), where `residual` may be absent.
-// `output` may be `input` and `residual_out` may be `residual`; nothing else that is written overlaps anything.
-struct ForwardArgs : Problem {
-  Rows input, residual, output, residual_out;
-  const float* given_scale;  // FP8 output has exactly one of these two
-  float* row_scales;
-  float eps;
-  bool round_before_weight;
+enum class BlockFormat : uint8_t { kFp8, kMxFp8, kNvFp4 };  // "fp8_1x128", "mxfp8" and "nvfp4"
+
+// The columns that share a scale.
+FUSED_NORM_HOST_DEVICE constexpr int block_width(BlockFormat format) {
+  return format == BlockFormat::kFp8 ? 128 : format == BlockFormat::kMxFp8 ? 32 : 16;
+}
+
+// Block-scaled output, in the layouts of docs/api.md. Both arrays are aligned to 16 bytes, the block divides the width,
+// and there are under 2**31 rows. Only the CUDA kernels write it.
+struct BlockScaled {
+  char* values;  // contiguous rows; null: the call has no such output
+  char* scales;
+  const float* tensor_scale;  // for kNvFp4; null means 1
+  uint32_t scale_stride;      // for kFp8: the floats from a block's scale to that of the row's next block
+  BlockFormat format;
+  bool power_of_two;  // for kFp8
 };
 
-// `grad_residual` is the gradient of the normalized row plus `grad_residual_out`; `grad_input` is the same through the
-// dropout mask. Any of the four results may be absent.
+// With `residual_out`, the row that is normalized is round(dropout(input) * multiplier + residual), where each of the
+// three may be absent. The products and the sum are separate fp32 operations. A call has at most one of `residual_out`,
+// `gate` and `addend`, and FP8 output goes with none of `multiplier`, `gate` and `addend`.
+// `output` may be `input` and `residual_out` may be `residual`; nothing else that is written overlaps anything.
+struct ForwardArgs : Problem {
+  Rows input, residual, addend, output, residual_out;
+  const float* given_scale;  // FP8 output has exactly one of these two
+  float* row_scales;
+  // Quantizes the norm's result, rounded to `norm_dtype`. `output` may then be absent. It goes with no dropout,
+  // multiplier, gate or addend.
+  BlockScaled blocks;
+  float eps;
+  bool round_before_weight;
+  // What the norm's result is rounded to before a gate multiplies it or the addend is added; else the output's dtype.
+  // With `round_before_weight`, the product with the weight is rounded to it too.
+  DType norm_dtype;
+};
+
+// `grad_residual` is the gradient of the normalized row plus `grad_residual_out`; `grad_input` is the same times the
+// multiplier and through the dropout mask, or through a gate that comes first. Any of the results may be absent.
+// A call with a gate has no `grad_residual_out`, `grad_residual`, multiplier or dropout.
 struct BackwardArgs : Problem {
-  Rows grad_output, grad_residual_out, saved, grad_input, grad_residual;
-  Vector grad_weight, grad_bias;
-  bool from_output;  // `saved` is forward's output, not the row it normalized; only then is `bias` present
+  Rows grad_output, grad_residual_out, grad_input, grad_residual, grad_gate;
+  Rows saved;  // forward's `residual_out` if it had one, and else its input
+  Rows input;  // forward's, present with `grad_multiplier` and only then
+  Parameter grad_weight, grad_bias, grad_multiplier;
+  // `saved` is forward's output instead. There is then no gate, no multiplier, and no parameter that varies by row.
+  // `bias` is present only with this, or with a gate that comes last.
+  bool from_output;
   // With `from_output`, the CUDA kernel stores 1 here if a column fails `can_rebuild`, and else leaves it alone. It may
   // be null, and may point to pinned host memory.
   int32_t* rebuild_failed;

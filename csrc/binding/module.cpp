@@ -121,6 +121,7 @@ void forward(Call& call) {
   args.row_scales = operands.per_row(call.results, "row_scales");
   args.eps = call.options[kEps].is_none() ? FLT_EPSILON : static_cast<float>(call.options.non_negative(kEps, "eps"));
   args.round_before_weight = call.options.flag(kRoundBeforeWeight);
+  args.norm_dtype = args.output.dtype;
   if (args.rows == 0) return;
 
   if (!args.output.data) refuse("output", "is missing");

@@ -170,7 +170,7 @@ Rows Operands::rows(Tensors& from, std::string_view name, const Rows* overwrites
   return to_rows(tensor, from.is_written, overwrites, may_be_fp8);
 }
 
-Vector Operands::parameter(Tensors& from, std::string_view name) {
+Parameter Operands::parameter(Tensors& from, std::string_view name) {
   Tensor tensor;
   const int64_t* shape = first_.shape + leading_dims_;
   const int ndim = first_.ndim - leading_dims_;
@@ -181,7 +181,7 @@ Vector Operands::parameter(Tensors& from, std::string_view name) {
   if (!std::equal(tensor.shape, tensor.shape + tensor.ndim, shape, shape + ndim))
     refuse(name, "does not have normalized_shape");
   claim_contiguous(tensor, from.is_written);
-  return {tensor.data, dtype};
+  return {{tensor.data, 0, 0, 0, dtype}, Varies::kNever, false};
 }
 
 void* Operands::array(Tensors& from, std::string_view name, Element element, const int64_t* shape, int ndim) {

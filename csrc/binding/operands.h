@@ -58,7 +58,7 @@ class Operands {
 
   // The tensor may coincide exactly with `overwrites`.
   Rows rows(Tensors& from, std::string_view name, const Rows* overwrites = nullptr, bool may_be_fp8 = false);
-  Vector parameter(Tensors& from, std::string_view name);
+  Parameter parameter(Tensors& from, std::string_view name);
   // Contiguous elements of this shape, or of any other with as many.
   void* array(Tensors& from, std::string_view name, Element element, std::initializer_list<int64_t> shape);
   // A float for each row, in the first tensor's shape with the row's dimensions cut to 1.

@@ -29,7 +29,7 @@ int choose_pack(const Problem& problem, Tensors tensors) {
       throw Refusal("a tensor is not aligned to 16 bytes");
   };
   for (const Rows* rows : tensors) require_aligned(rows->data, rows->stride | rows->jump, rows->dtype);
-  for (const Vector* vector : {&problem.weight, &problem.bias}) require_aligned(vector->data, 0, vector->dtype);
+  for (const Parameter* vector : {&problem.weight, &problem.bias}) require_aligned(vector->data, 0, vector->dtype);
   return pack;
 }
 
@@ -168,7 +168,7 @@ int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr
 
   const int reductions = args.grad_input.data || args.grad_residual.data;
   int64_t needed = planned.partial_floats(reductions);
-  const auto reserve = [&](const Vector& result) {
+  const auto reserve = [&](const Parameter& result) {
     const int64_t start = needed;
     if (result.data) needed += int64_t{planned.blocks()} * args.width;
     return result.data && needed <= workspace.floats ? workspace.data + start : nullptr;

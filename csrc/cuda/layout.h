@@ -64,7 +64,7 @@ struct BackwardLaunch {
 // A parameter's gradient, and the partial rows that add up to it.
 struct ColumnSum {
   const float* partials;
-  Vector result;
+  Parameter result;
 };
 
 constexpr int kMaxColumnSums = 2;

@@ -13,6 +13,15 @@ constexpr int kPack = kLanes == 4 ? 16 : 32;
 constexpr int kParts = kPack / kLanes;
 static_assert(kColumnStep % kPack == 0, "threads must share out whole packs");
 
+// One contiguous row.
+struct Vector {
+  char* data;
+  DType dtype;
+
+  Vector(char* data, DType dtype) : data(data), dtype(dtype) {}
+  Vector(const Parameter& shared) : data(shared.data), dtype(shared.dtype) {}
+};
+
 struct Pack {
   Floats part[kParts];
 

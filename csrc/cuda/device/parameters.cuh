@@ -17,7 +17,7 @@ FUSED_NORM_DEVICE void prefetch_parameters(const Problem& problem, const Tile& t
 template <typename T, typename Tile>
 class ParameterLoad {
  public:
-  FUSED_NORM_DEVICE ParameterLoad(const Vector& vector, const Tile& tile)
+  FUSED_NORM_DEVICE ParameterLoad(const Parameter& vector, const Tile& tile)
       : tile_(tile.only_if(vector.data)),
         first_(vector.data + tile.template offset<T>(vector.dtype)),
         dtype_(vector.dtype) {}
