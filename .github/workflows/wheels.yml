@@ -50,6 +50,8 @@ jobs:
       - name: Build and test the wheels
         run: cibuildwheel --output-dir wheelhouse dist/*.tar.gz
         env:
+          # This image has GCC 14. nvcc 12.8 rejects a later one, which cibuildwheel's default image may move to.
+          CIBW_MANYLINUX_X86_64_IMAGE: quay.io/pypa/manylinux_2_28_x86_64:2025.11.09-2
           CUDA_HOME: /host${{ runner.temp }}/cuda # the container sees the runner's files under /host
           FUSED_NORM_LOCAL_VERSION: ${{ matrix.local }}
       - run: python scripts/check_wheel.py wheelhouse/*.whl
