@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
 
 
 def samples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    blocks = FENCED.findall(page.read_text())
+    return [re.sub(f"(?m)^{indent}", "", code) for indent, language, code in blocks if language.startswith("py")]
 
 
 def sample_cases():
@@ -30,16 +32,30 @@ def test_samples(code):
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=ROOT, env=environment, capture_output=True, text=True, check=False
     )
-    if done.returncode and (lacking := re.search(r"No module named '(megatron|transformers)'", done.stderr)):
+    if done.returncode and (lacking := re.search(r"No module named '(megatron|transformers|diffusers)'", done.stderr)):
         pytest.skip(f"a sample needs what is not here: {lacking[0]}")
     assert done.returncode == 0, done.stderr
 
 
+def prose(page):
+    """Without its code blocks, where a comment looks like a heading and a call like a link."""
+    return FENCED.sub("", page.read_text())
+
+
+def links(page):
+    """The file and the anchor of each link within the project."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    return [((page.parent / target).resolve() if target else page, anchor) for target, anchor in found]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
+    for path, anchor in links(page):
+        assert path.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], anchor
+
+
+def test_the_readme_leads_to_every_page():
+    assert {page.resolve() for page in PAGES[1:]} <= {path for path, _ in links(PAGES[0])}
