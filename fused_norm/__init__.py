@@ -8,14 +8,17 @@ from .functional import (
     add_layer_norm_,
     add_rms_norm,
     add_rms_norm_,
+    gated_layer_norm,
+    gated_rms_norm,
     layer_norm,
     layer_norm_fp8,
     rms_norm,
     rms_norm_fp8,
 )
-from .modules import FastLayerNorm, FastLayerNormFN, FastRMSNorm
+from .modules import FastGatedRMSNorm, FastLayerNorm, FastLayerNormFN, FastRMSNorm
 
 __all__ = [
+    "FastGatedRMSNorm",
     "FastLayerNorm",
     "FastLayerNormFN",
     "FastRMSNorm",
@@ -26,6 +29,8 @@ __all__ = [
     "add_rms_norm_",
     "compat",
     "convert",
+    "gated_layer_norm",
+    "gated_rms_norm",
     "layer_norm",
     "layer_norm_fp8",
     "rms_norm",

@@ -71,7 +71,7 @@ class TrackedParameters(nn.Module):
 # At inference, nn.TransformerEncoderLayer does not call its norms: it hands their weights to a kernel of its own, which
 # knows nothing of these options. A hook on the norm would stop that too, but would slow every call and be refused by
 # `torch.cuda.make_graphed_callables`.
-OPTIONS_THAT_NEED_A_CALL = ("zero_centered", "round_before_weight", "out_dtype")
+OPTIONS_THAT_NEED_A_CALL = ("zero_centered", "round_before_weight", "out_dtype", "group_size")
 
 
 def _needs_a_call(norm: nn.Module | None) -> bool:

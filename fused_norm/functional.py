@@ -1,5 +1,9 @@
-"""The norms as functions. They share these keyword-only options:
+"""The norms as functions.
 
+`weight` and `bias` have `normalized_shape`, or else the input's rank, with each leading size the input's or 1. The
+functions share these keyword-only options:
+
+group_size           Normalize each run of this many channels by itself. The parameters keep the full width.
 zero_centered        Multiply by `1 + weight`, added in fp32.
 round_before_weight  Round as Hugging Face's Llama does: the normalized value, then the product, then the bias sum.
 out_dtype            By default the input's dtype or, under autocast, the autocast dtype.
@@ -12,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from ._core import arguments, checks, dropout
-from ._core.call import FLOAT8, Settings, Shape, Tensors, output_dtype, sum_dtype
+from . import _forms
+from ._core.call import Shape, output_dtype
 from ._routing import route
 from ._routing.context import intercept, is_intercepted
 
@@ -22,6 +26,8 @@ __all__ = [
     "add_layer_norm_",
     "add_rms_norm",
     "add_rms_norm_",
+    "gated_layer_norm",
+    "gated_rms_norm",
     "layer_norm",
     "layer_norm_fp8",
     "rms_norm",
@@ -37,19 +43,21 @@ def layer_norm(
     eps: float | None = 1e-5,
     *,
     out: Tensor | None = None,
+    addend: Tensor | None = None,
+    group_size: int | None = None,
     zero_centered: bool = False,
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     memory_efficient: bool = False,
     persistent: bool | None = None,
 ) -> Tensor:
-    """LayerNorm over the trailing `normalized_shape`. `out` is for inference, and may be `input`."""
+    """LayerNorm over the trailing `normalized_shape`, plus `addend`. `out` is for inference, and may be `input`."""
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(layer_norm, **locals())
     operands = {"input": input, "weight": weight, "bias": bias}
     settings = (normalized_shape, True, eps, zero_centered, round_before_weight, persistent)
-    if out is not None:
-        return _write(out, operands, settings, out_dtype)
+    if out is not None or addend is not None or group_size is not None:
+        return _forms.norm(operands, settings, out_dtype, memory_efficient, group_size, addend, out)
     return route.forward(operands, {"output": output_dtype(input, out_dtype)}, settings, memory_efficient)["output"]
 
 
@@ -61,6 +69,8 @@ def rms_norm(
     *,
     bias: Tensor | None = None,
     out: Tensor | None = None,
+    addend: Tensor | None = None,
+    group_size: int | None = None,
     zero_centered: bool = False,
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
@@ -72,9 +82,62 @@ def rms_norm(
         return intercept(rms_norm, **locals())
     operands = {"input": input, "weight": weight, "bias": bias}
     settings = (normalized_shape, False, eps, zero_centered, round_before_weight, persistent)
-    if out is not None:
-        return _write(out, operands, settings, out_dtype)
+    if out is not None or addend is not None or group_size is not None:
+        return _forms.norm(operands, settings, out_dtype, memory_efficient, group_size, addend, out)
     return route.forward(operands, {"output": output_dtype(input, out_dtype)}, settings, memory_efficient)["output"]
+
+
+def gated_layer_norm(
+    input: Tensor,
+    gate: Tensor | None,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float | None = 1e-5,
+    *,
+    activation: str = "silu",
+    gate_first: bool = False,
+    group_size: int | None = None,
+    zero_centered: bool = False,
+    round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+    memory_efficient: bool = False,
+    persistent: bool | None = None,
+) -> Tensor:
+    """`layer_norm(input) * activation(gate)` or, with `gate_first`, `layer_norm(input * activation(gate))`.
+
+    `activation` is "silu" or "sigmoid". Without a gate this is the plain norm.
+    """
+    if has_torch_function_unary(input) and is_intercepted(input):
+        return intercept(gated_layer_norm, **locals())
+    operands = {"input": input, "weight": weight, "bias": bias}
+    settings = (normalized_shape, True, eps, zero_centered, round_before_weight, persistent)
+    return _forms.gated(operands, settings, out_dtype, memory_efficient, group_size, gate, activation, gate_first)
+
+
+def gated_rms_norm(
+    input: Tensor,
+    gate: Tensor | None,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    activation: str = "silu",
+    gate_first: bool = False,
+    group_size: int | None = None,
+    zero_centered: bool = False,
+    round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+    memory_efficient: bool = False,
+    persistent: bool | None = None,
+) -> Tensor:
+    """`gated_layer_norm` with RMSNorm."""
+    if has_torch_function_unary(input) and is_intercepted(input):
+        return intercept(gated_rms_norm, **locals())
+    operands = {"input": input, "weight": weight, "bias": bias}
+    settings = (normalized_shape, False, eps, zero_centered, round_before_weight, persistent)
+    return _forms.gated(operands, settings, out_dtype, memory_efficient, group_size, gate, activation, gate_first)
 
 
 def add_layer_norm(
@@ -87,21 +150,26 @@ def add_layer_norm(
     *,
     residual_dtype: torch.dtype | None = None,
     dropout_p: float = 0.0,
+    multiplier: Tensor | None = None,
+    group_size: int | None = None,
     zero_centered: bool = False,
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
     memory_efficient: bool = False,
     persistent: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `(layer_norm(residual_out), residual_out)`, where `residual_out = dropout(input) + residual`.
+    """Returns `(layer_norm(residual_out), residual_out)`, for `residual_out = dropout(input) * multiplier + residual`.
 
     The sum is rounded to `residual_dtype`, by default the two dtypes promoted, before it is normalized.
+    `multiplier` has a weight's shapes, or a last size of 1.
     """
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(add_layer_norm, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
     settings = (normalized_shape, True, eps, zero_centered, round_before_weight, persistent)
-    return _add(operands, settings, out_dtype, residual_dtype, dropout_p, memory_efficient)
+    return _forms.add(
+        operands, settings, out_dtype, residual_dtype, dropout_p, memory_efficient, group_size, multiplier
+    )
 
 
 def add_rms_norm(
@@ -114,6 +182,8 @@ def add_rms_norm(
     bias: Tensor | None = None,
     residual_dtype: torch.dtype | None = None,
     dropout_p: float = 0.0,
+    multiplier: Tensor | None = None,
+    group_size: int | None = None,
     zero_centered: bool = False,
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
@@ -125,7 +195,9 @@ def add_rms_norm(
         return intercept(add_rms_norm, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
     settings = (normalized_shape, False, eps, zero_centered, round_before_weight, persistent)
-    return _add(operands, settings, out_dtype, residual_dtype, dropout_p, memory_efficient)
+    return _forms.add(
+        operands, settings, out_dtype, residual_dtype, dropout_p, memory_efficient, group_size, multiplier
+    )
 
 
 def add_layer_norm_(
@@ -137,6 +209,8 @@ def add_layer_norm_(
     eps: float | None = 1e-5,
     *,
     residual_dtype: torch.dtype | None = None,
+    multiplier: Tensor | None = None,
+    group_size: int | None = None,
     zero_centered: bool = False,
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
@@ -148,7 +222,7 @@ def add_layer_norm_(
         return intercept(add_layer_norm_, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
     settings = (normalized_shape, True, eps, zero_centered, round_before_weight, persistent)
-    return _add_in_place(operands, settings, out_dtype, residual_dtype)
+    return _forms.add_in_place(operands, settings, out_dtype, residual_dtype, group_size, multiplier)
 
 
 def add_rms_norm_(
@@ -160,6 +234,8 @@ def add_rms_norm_(
     *,
     bias: Tensor | None = None,
     residual_dtype: torch.dtype | None = None,
+    multiplier: Tensor | None = None,
+    group_size: int | None = None,
     zero_centered: bool = False,
     round_before_weight: bool = False,
     out_dtype: torch.dtype | None = None,
@@ -171,7 +247,7 @@ def add_rms_norm_(
         return intercept(add_rms_norm_, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
     settings = (normalized_shape, False, eps, zero_centered, round_before_weight, persistent)
-    return _add_in_place(operands, settings, out_dtype, residual_dtype)
+    return _forms.add_in_place(operands, settings, out_dtype, residual_dtype, group_size, multiplier)
 
 
 def layer_norm_fp8(
@@ -196,7 +272,7 @@ def layer_norm_fp8(
         return intercept(layer_norm_fp8, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
     settings = (normalized_shape, True, eps, zero_centered, False, persistent)
-    return _to_fp8(operands, settings, scale, residual_dtype)
+    return _forms.to_fp8(operands, settings, scale, residual_dtype)
 
 
 def rms_norm_fp8(
@@ -217,74 +293,4 @@ def rms_norm_fp8(
         return intercept(rms_norm_fp8, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
     settings = (normalized_shape, False, eps, zero_centered, False, persistent)
-    return _to_fp8(operands, settings, scale, residual_dtype)
-
-
-# What both norms do in each form.
-
-
-def _write(out: Tensor, operands: Tensors, settings: Settings, out_dtype: torch.dtype | None) -> Tensor:
-    input = operands["input"]
-    dtype = output_dtype(input, out_dtype)
-    # Under autocast, `out` may still have the input's dtype.
-    if out_dtype is not None or not isinstance(out, Tensor) or out.dtype != input.dtype:
-        arguments.check_tensor("out", out, dtype, "input" if out_dtype is None else "out_dtype")
-    if torch.is_grad_enabled():
-        checks.check_no_gradient("out=", {**operands, "out": out})
-    route.forward_into(operands, {}, settings, {"output": out})
-    return out
-
-
-def _add(
-    operands: Tensors,
-    settings: Settings,
-    out_dtype: torch.dtype | None,
-    residual_dtype: torch.dtype | None,
-    dropout_p: float,
-    memory_efficient: bool,
-) -> tuple[Tensor, Tensor]:
-    input, residual = operands["input"], operands["residual"]
-    results = {"output": output_dtype(input, out_dtype), "residual_out": sum_dtype(input, residual, residual_dtype)}
-    if dropout_p != 0:
-        settings = (*settings, arguments.as_dropout_p(dropout_p))
-        operands["seed"] = dropout.draw_seed(input)
-    elif residual is None and results["residual_out"] == input.dtype:
-        return route.forward(operands, {"output": results["output"]}, settings, memory_efficient)["output"], input
-    found = route.forward(operands, results, settings, memory_efficient)
-    return found["output"], found["residual_out"]
-
-
-def _add_in_place(
-    operands: Tensors, settings: Settings, out_dtype: torch.dtype | None, residual_dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor]:
-    input, residual = operands["input"], operands["residual"]
-    if out_dtype is not None or not isinstance(input, Tensor):
-        arguments.check_tensor("input", input, out_dtype, "out_dtype")
-    if residual_dtype is not None or not isinstance(residual, Tensor):
-        arguments.check_tensor("residual", residual, residual_dtype, "residual_dtype")
-    if torch.is_grad_enabled():
-        checks.check_no_gradient("The in-place form", operands)
-    route.forward_into(operands, {}, settings, {"output": input, "residual_out": residual})
-    return input, residual
-
-
-def _to_fp8(
-    operands: Tensors, settings: Settings, scale: Tensor | None, residual_dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    input, residual, results = operands["input"], operands["residual"], {"output": FLOAT8}
-    if not isinstance(input, Tensor):
-        arguments.check_tensor("input", input)
-    if torch.is_grad_enabled():
-        checks.check_no_gradient("FP8 output", operands)
-    if residual is not None:
-        results["residual_out"] = sum_dtype(input, residual, residual_dtype)
-    elif residual_dtype is not None:
-        arguments.check_dtype("residual_dtype", residual_dtype)
-    if scale is None:
-        results["row_scales"] = torch.float32
-    elif isinstance(scale, Tensor):
-        operands["scale"] = scale.detach() if scale.requires_grad else scale
-    else:
-        raise TypeError(f"scale must be a Tensor or None, got {type(scale).__name__}")
-    found = route.forward(operands, results, settings)
-    return found["output"], found["row_scales"] if scale is None else scale, found.get("residual_out")
+    return _forms.to_fp8(operands, settings, scale, residual_dtype)

@@ -10,7 +10,7 @@ from ._core import arguments, torch_private
 from ._core.call import Options, Shape, output_dtype
 from ._routing import context, route
 
-__all__ = ["FastLayerNorm", "FastLayerNormFN", "FastRMSNorm"]
+__all__ = ["FastGatedRMSNorm", "FastLayerNorm", "FastLayerNormFN", "FastRMSNorm"]
 
 
 class _Omitted:
@@ -35,7 +35,13 @@ class _FastNorm(_module_hooks.TrackedParameters):
     residual_dtype: torch.dtype | None = None
     out_dtype: torch.dtype | None = None
     dropout_p = 0.0
+    group_size: int | None = None
+    activation = "silu"
+    gate_first = False
     _OPTIONS = (
+        "activation",
+        "gate_first",
+        "group_size",
         "memory_efficient",
         "zero_centered",
         "round_before_weight",
@@ -54,14 +60,15 @@ class _FastNorm(_module_hooks.TrackedParameters):
         shape, eps = arguments.as_shape(sizes[0]), given["eps"]
         if eps is not None:
             eps = float(arguments.as_eps(eps))  # torch.compile takes a numpy scalar for an array
-        arguments.as_dropout_p(given["dropout_p"])
+        given["group_size"] = arguments.as_group_size(given["group_size"], shape)
+        arguments.as_dropout_p(given.get("dropout_p", 0))
         arguments.as_persistent(given["persistent"])
         for name in ("residual_dtype", "out_dtype"):
-            if given[name] is not None:
+            if given.get(name) is not None:
                 arguments.check_dtype(name, given[name])
         for_torch.update({name: given[name] for name in ("elementwise_affine", "device", "dtype")})
         super().__init__(shape, eps, **for_torch)
-        vars(self).update({name: given[name] for name in self._OPTIONS})
+        vars(self).update({name: given[name] for name in self._OPTIONS if name in given})
         self._mark_parameters()
         self.reset_parameters()
         _module_hooks.keep_calling(self)
@@ -81,28 +88,18 @@ class _FastNorm(_module_hooks.TrackedParameters):
         if self.zero_centered and self.weight is not None:
             torch.nn.init.zeros_(self.weight)
 
-    @overload
-    def forward(self, input: Tensor) -> Tensor: ...
-    @overload
-    def forward(self, input: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]: ...
-    def forward(self, input: Tensor, residual: Tensor | None = _OMITTED) -> Tensor | tuple[Tensor, Tensor]:
-        """Returns `(output, residual_out)` whenever `residual` is passed, even as None. Dropout applies only then."""
-        options: dict[str, Any] = {
+    def _shared_options(self) -> dict[str, Any]:
+        """The keywords that the functions of every form take."""
+        return {
             "bias": self.bias if self._subtract_mean else None,
             "eps": self.eps,
+            "group_size": self.group_size,
             "zero_centered": self.zero_centered,
             "round_before_weight": self.round_before_weight,
             "out_dtype": self.out_dtype,
             "memory_efficient": self.memory_efficient,
             "persistent": self.persistent,
         }
-        if residual is _OMITTED:
-            norm: Any = functional.layer_norm if self._subtract_mean else functional.rms_norm
-            return norm(input, self.normalized_shape, self.weight, **options)
-        dropout_p = self.dropout_p if self.training else 0.0
-        options.update({"residual_dtype": self.residual_dtype, "dropout_p": dropout_p})
-        norm = functional.add_layer_norm if self._subtract_mean else functional.add_rms_norm
-        return norm(input, residual, self.normalized_shape, self.weight, **options)
 
     __prepare_scriptable__ = _module_hooks.refuse_script
 
@@ -111,7 +108,30 @@ class _FastNorm(_module_hooks.TrackedParameters):
         return ", ".join([super().extra_repr(), *(f"{name}={getattr(self, name)}" for name in changed)])
 
 
-class FastLayerNorm(_FastNorm, torch.nn.LayerNorm):  # type: ignore[misc]
+class _ResidualNorm(_FastNorm):
+    @overload
+    def forward(self, input: Tensor) -> Tensor: ...
+    @overload
+    def forward(
+        self, input: Tensor, residual: Tensor | None, *, multiplier: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]: ...
+    def forward(
+        self, input: Tensor, residual: Tensor | None = _OMITTED, *, multiplier: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Returns `(output, residual_out)` whenever `residual` is passed, even as None. Dropout applies only then."""
+        options = self._shared_options()
+        if residual is _OMITTED:
+            if multiplier is not None:
+                raise TypeError("multiplier belongs to the residual add, so pass residual too, if only as None")
+            norm: Any = functional.layer_norm if self._subtract_mean else functional.rms_norm
+            return norm(input, self.normalized_shape, self.weight, **options)
+        dropout_p = self.dropout_p if self.training else 0.0
+        options.update({"residual_dtype": self.residual_dtype, "dropout_p": dropout_p, "multiplier": multiplier})
+        norm = functional.add_layer_norm if self._subtract_mean else functional.add_rms_norm
+        return norm(input, residual, self.normalized_shape, self.weight, **options)
+
+
+class FastLayerNorm(_ResidualNorm, torch.nn.LayerNorm):  # type: ignore[misc]
     """A `torch.nn.LayerNorm` on the fused kernels, with the same state dict."""
 
     _subtract_mean = True
@@ -130,6 +150,7 @@ class FastLayerNorm(_FastNorm, torch.nn.LayerNorm):  # type: ignore[misc]
         residual_dtype: torch.dtype | None = None,
         out_dtype: torch.dtype | None = None,
         dropout_p: float = 0.0,
+        group_size: int | None = None,
         sequence_parallel: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
@@ -147,7 +168,7 @@ class FastLayerNorm(_FastNorm, torch.nn.LayerNorm):  # type: ignore[misc]
         self.eps = value
 
 
-class FastRMSNorm(_FastNorm, torch.nn.RMSNorm):  # type: ignore[misc]
+class FastRMSNorm(_ResidualNorm, torch.nn.RMSNorm):  # type: ignore[misc]
     """A `torch.nn.RMSNorm` on the fused kernels, with the same state dict."""
 
     _subtract_mean = False
@@ -165,12 +186,45 @@ class FastRMSNorm(_FastNorm, torch.nn.RMSNorm):  # type: ignore[misc]
         residual_dtype: torch.dtype | None = None,
         out_dtype: torch.dtype | None = None,
         dropout_p: float = 0.0,
+        group_size: int | None = None,
         sequence_parallel: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         normalized_shape: Shape | None = None,
     ) -> None:
         super().__init__(locals())
+
+
+class FastGatedRMSNorm(_FastNorm, torch.nn.RMSNorm):  # type: ignore[misc]
+    """`gated_rms_norm` as a module, with the state dict of a `torch.nn.RMSNorm`."""
+
+    _subtract_mean = False
+
+    def __init__(
+        self,
+        hidden_size: Shape | None = None,
+        eps: float | None = 1e-6,
+        *,
+        activation: str = "silu",
+        gate_first: bool = False,
+        group_size: int | None = None,
+        memory_efficient: bool = False,
+        elementwise_affine: bool = True,
+        zero_centered: bool = False,
+        round_before_weight: bool = False,
+        persistent: bool | None = None,
+        out_dtype: torch.dtype | None = None,
+        sequence_parallel: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        normalized_shape: Shape | None = None,
+    ) -> None:
+        arguments.check_choice("activation", activation, arguments.ACTIVATIONS)
+        super().__init__(locals())
+
+    def forward(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
+        options = {"activation": self.activation, "gate_first": self.gate_first, **self._shared_options()}
+        return functional.gated_rms_norm(input, gate, self.normalized_shape, self.weight, **options)
 
 
 class FastLayerNormFN(torch.autograd.Function):

@@ -9,13 +9,10 @@ namespace py = pybind11;
 namespace fused_norm::binding {
 namespace {
 
-struct Level {
-  int64_t count = 1, stride = 0;
-};
-
-// Merges the leading dimensions into two levels, the inner first.
-std::pair<Level, Level> merge_leading(const Tensor& tensor, int leading_dims) {
+// Merges the groups and the leading dimensions into two levels, the inner first.
+std::pair<Level, Level> merge_leading(const Tensor& tensor, int leading_dims, Level groups) {
   Level levels[2];
+  if (groups.count > 1) levels[0] = groups;
   Level* level = levels;
   for (int i = leading_dims - 1; i >= 0; --i) {
     if (tensor.shape[i] == 1) continue;
@@ -69,7 +66,7 @@ void Tensors::require_all_taken() const {
   if (count_ > 0) refuse(entries_[0].name, is_written ? "is not a result of this call" : "is not read by this call");
 }
 
-Operands::Operands(Tensors& from, std::string_view name, py::handle normalized_shape) {
+Operands::Operands(Tensors& from, std::string_view name, py::handle normalized_shape, py::handle group_size) {
   first_object_ = from.take(name).value;
   if (!first_object_) refuse(name, "is missing");
   read_tensor(first_object_, name, first_);
@@ -77,7 +74,8 @@ Operands::Operands(Tensors& from, std::string_view name, py::handle normalized_s
   const bool is_sequence = PyTuple_Check(shape) || PyList_Check(shape);  // or else one size
   const Py_ssize_t dims = is_sequence ? PySequence_Fast_GET_SIZE(shape) : 1;
   if (dims < 1 || dims > first_.ndim) refuse(name, "does not end in normalized_shape");
-  leading_dims_ = first_.ndim - static_cast<int>(dims);
+  row_dims_ = static_cast<int>(dims);
+  leading_dims_ = first_.ndim - row_dims_;
   int64_t width = 1;
   for (int i = leading_dims_; i < first_.ndim; ++i) {
     PyObject* const size = is_sequence ? PySequence_Fast_GET_ITEM(shape, i - leading_dims_) : shape;
@@ -89,9 +87,20 @@ Operands::Operands(Tensors& from, std::string_view name, py::handle normalized_s
     if (width < 1 || width > kMaxWidth) refuse(name, "has a width outside 1 to 2**23");
   }
   width_ = static_cast<int>(width);
-  rows_ = 1;
+  if (!group_size.is_none()) split_into_groups(group_size);
+  rows_ = groups_;
   for (int i = 0; i < leading_dims_; ++i) rows_ *= first_.shape[i];
   first_rows_ = to_rows(first_, from.is_written, nullptr, false);
+}
+
+void Operands::split_into_groups(py::handle group_size) {
+  const Py_ssize_t size = PyNumber_AsSsize_t(group_size.ptr(), nullptr);
+  if (size < 1 || row_dims_ != 1 || width_ % size != 0) {
+    PyErr_Clear();
+    refuse("group_size", "does not divide a one-dimensional normalized_shape");
+  }
+  groups_ = static_cast<int>(width_ / size);
+  width_ = static_cast<int>(size);
 }
 
 template <typename Allocate>
@@ -102,6 +111,11 @@ bool Operands::take(Tensors& from, std::string_view name, Tensor& tensor, Alloca
   read_tensor(is_new ? from.replace(entry, allocate(entry.value)) : entry.value, name, tensor);
   if (tensor.device != first_.device) refuse(name, "is on another device");
   return true;
+}
+
+// As `take`, for a tensor that is never a result.
+bool Operands::read(Tensors& from, std::string_view name, Tensor& tensor) const {
+  return take(from, name, tensor, [](py::handle) { return py::none(); });
 }
 
 // Tensors that interleave, as q and k do in a fused qkv, are apart if their runs take different parts of a common
@@ -137,11 +151,18 @@ int64_t Operands::claim_contiguous(const Tensor& tensor, bool is_written) {
 Rows Operands::to_rows(const Tensor& tensor, bool is_written, const Rows* overwrites, bool may_be_fp8) {
   const DType dtype = float_dtype(tensor, may_be_fp8);
   if (rows_ == 0) return {nullptr, 0, 0, 0, dtype};
+  return locate(tensor, {groups_, width_}, width_, is_written, overwrites, dtype);
+}
+
+// Claims the memory of a tensor that is not empty, whose rows have `width` elements.
+Rows Operands::locate(const Tensor& tensor, Level groups, int width, bool is_written, const Rows* overwrites,
+                      DType dtype) {
+  const int leading_dims = tensor.ndim - row_dims_;
   if (!tensor.data) refuse(tensor.name, "has no storage");
-  if (tensor.contiguous_elements(leading_dims_) < 0) refuse(tensor.name, "has rows that are not contiguous");
-  const auto [inner, outer] = merge_leading(tensor, leading_dims_);
+  if (tensor.contiguous_elements(leading_dims) < 0) refuse(tensor.name, "has rows that are not contiguous");
+  const auto [inner, outer] = merge_leading(tensor, leading_dims, groups);
   if (inner.stride < 0 || outer.stride < 0) refuse(tensor.name, "has a negative stride");
-  if (is_written && !rows_are_apart(inner, outer, width_)) refuse(tensor.name, "has rows that may overlap");
+  if (is_written && !rows_are_apart(inner, outer, width)) refuse(tensor.name, "has rows that may overlap");
 
   Rows rows{tensor.data, tensor.bytes(inner.stride), 0, 0, dtype};
   if (outer.count > 1) {
@@ -149,7 +170,7 @@ Rows Operands::to_rows(const Tensor& tensor, bool is_written, const Rows* overwr
     rows.inner_rows = static_cast<uint32_t>(inner.count);
     rows.jump = tensor.bytes(outer.stride) - inner.count * rows.stride;
   }
-  int64_t extent = width_, run = width_, period = 0;
+  int64_t extent = width, run = width, period = 0;
   for (const Level& level : {inner, outer}) {
     extent += (level.count - 1) * level.stride;
     if (level.stride == run)
@@ -170,18 +191,77 @@ Rows Operands::rows(Tensors& from, std::string_view name, const Rows* overwrites
   return to_rows(tensor, from.is_written, overwrites, may_be_fp8);
 }
 
-Parameter Operands::parameter(Tensors& from, std::string_view name) {
-  Tensor tensor;
-  const int64_t* shape = first_.shape + leading_dims_;
-  const int ndim = first_.ndim - leading_dims_;
-  if (!take(from, name, tensor,
-            [&](py::handle dtype) { return new_empty(first_object_, device(), shape, ndim, dtype); }))
-    return {};
+// The dimensions along which a parameter varies must be all the leading ones, or else one run that is the same for the
+// whole call. The groups count as the last leading dimension, and dimensions of size 1 do not count.
+Varies Operands::how_it_varies(const Tensor& tensor, bool is_scalar, bool may_vary_by_row) {
+  int64_t rows_each = is_scalar ? groups_ : 1, count = is_scalar ? 1 : groups_;
+  bool run_has_ended = false;
+  for (int i = leading_dims_ - 1; i >= 0; --i) {
+    const int64_t size = tensor.ndim == row_dims_ ? 1 : tensor.shape[i];
+    if (size != 1) {
+      if (run_has_ended) refuse(tensor.name, "varies along more than one run of dimensions");
+      count *= size;
+    } else if (count == 1) {
+      rows_each *= first_.shape[i];
+    } else if (first_.shape[i] != 1) {
+      run_has_ended = true;
+    }
+  }
+  if (count == 1) return Varies::kNever;
+  if (count == rows_ && may_vary_by_row) return Varies::kByRow;
+  if (std::max({rows_, rows_each, count}) > INT32_MAX) refuse(tensor.name, "has sets for 2**31 rows or more");
+  const Sets sets{static_cast<uint32_t>(std::max<int64_t>(rows_each, 1)), static_cast<uint32_t>(count)};
+  if (sets_.count > 1 && (sets.count != sets_.count || sets.rows_each != sets_.rows_each))
+    refuse(tensor.name, "varies along other dimensions than another parameter does");
+  sets_ = sets;
+  return Varies::kBySet;
+}
+
+Parameter Operands::to_parameter(const Tensor& tensor, bool is_written, ParameterRules rules) {
   const DType dtype = float_dtype(tensor);
-  if (!std::equal(tensor.shape, tensor.shape + tensor.ndim, shape, shape + ndim))
-    refuse(name, "does not have normalized_shape");
-  claim_contiguous(tensor, from.is_written);
-  return {{tensor.data, 0, 0, 0, dtype}, Varies::kNever, false};
+  const int leading_dims = tensor.ndim - row_dims_;
+  if (leading_dims != 0 && leading_dims != leading_dims_)
+    refuse(tensor.name, "has the rank of neither normalized_shape nor the input");
+  const int64_t *row = tensor.shape + leading_dims, *end = tensor.shape + tensor.ndim;
+  const bool is_scalar = rules.may_be_scalar && std::all_of(row, end, [](int64_t size) { return size == 1; });
+  if (!is_scalar && !std::equal(row, end, first_.shape + leading_dims_))
+    refuse(tensor.name, "does not end in normalized_shape");
+  for (int i = 0; i < leading_dims; ++i)
+    if (tensor.shape[i] != 1 && tensor.shape[i] != first_.shape[i])
+      refuse(tensor.name, "has a leading size that is neither the input's nor 1");
+  if (std::find(tensor.shape, row, 0) != row) return {};  // then the input has no rows either
+
+  const Varies varies =
+      leading_dims == 0 && groups_ == 1 ? Varies::kNever : how_it_varies(tensor, is_scalar, rules.may_vary_by_row);
+  if (varies == Varies::kNever) {
+    claim_contiguous(tensor, is_written);
+    return {{tensor.data, 0, 0, 0, dtype}, varies, is_scalar};
+  }
+  if (is_written && tensor.contiguous_elements() < 0) refuse(tensor.name, "is not contiguous");
+  const Rows rows = is_scalar ? locate(tensor, {}, 1, is_written, nullptr, dtype)
+                              : locate(tensor, {groups_, width_}, width_, is_written, nullptr, dtype);
+  if (varies == Varies::kBySet && rows.inner_rows) refuse(tensor.name, "has sets under more than one stride");
+  return {rows, varies, is_scalar};
+}
+
+Parameter Operands::parameter(Tensors& from, std::string_view name, ParameterRules rules) {
+  Tensor tensor;
+  return read(from, name, tensor) ? to_parameter(tensor, false, rules) : Parameter{};
+}
+
+std::pair<Parameter, Parameter> Operands::parameter(Tensors& from, std::string_view name, Tensors& results,
+                                                    std::string_view gradient_name, ParameterRules rules) {
+  Tensor value, gradient;
+  const bool has_value = read(from, name, value);
+  const Parameter parameter = has_value ? to_parameter(value, false, rules) : Parameter{};
+  const int64_t* shape = has_value ? value.shape : first_.shape + leading_dims_;
+  const int ndim = has_value ? value.ndim : row_dims_;
+  if (!take(results, gradient_name, gradient,
+            [&](py::handle dtype) { return new_empty(first_object_, device(), shape, ndim, dtype); }))
+    return {parameter, {}};
+  if (!std::equal(gradient.shape, gradient.shape + gradient.ndim, shape, shape + ndim))
+    refuse(gradient_name, "does not have its parameter's shape");
+  return {parameter, to_parameter(gradient, true, rules)};
 }
 
 void* Operands::array(Tensors& from, std::string_view name, Element element, const int64_t* shape, int ndim) {

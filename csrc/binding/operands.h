@@ -44,21 +44,36 @@ class Tensors {
   size_t count_ = 0;
 };
 
+// Rows that lie evenly apart. The stride counts elements.
+struct Level {
+  int64_t count = 1, stride = 0;
+};
+
+struct ParameterRules {
+  bool may_be_scalar = false;
+  bool may_vary_by_row = true;  // if not, a parameter with a row for each of the input's has a set for each
+};
+
 // Each method takes one tensor by name, returns null data if it is absent, and refuses it if it disagrees with the
 // first. A result is allocated if it is given as a dtype, and must overlap nothing else.
 class Operands {
  public:
-  // The first tensor sets the device and the shape, which must end in `normalized_shape`.
-  Operands(Tensors& from, std::string_view first, pybind11::handle normalized_shape);
+  // The first tensor sets the device and the shape, which must end in `normalized_shape`. Unless `group_size` is None,
+  // each group is described as a row of its own, while results keep the first tensor's shape.
+  Operands(Tensors& from, std::string_view first, pybind11::handle normalized_shape, pybind11::handle group_size);
 
   int device() const { return first_.device; }
   int64_t row_count() const { return rows_; }
   int width() const { return width_; }
   const Rows& first() const { return first_rows_; }
+  Sets sets() const { return sets_; }  // of the parameters that have been taken
 
   // The tensor may coincide exactly with `overwrites`.
   Rows rows(Tensors& from, std::string_view name, const Rows* overwrites = nullptr, bool may_be_fp8 = false);
-  Parameter parameter(Tensors& from, std::string_view name);
+  Parameter parameter(Tensors& from, std::string_view name, ParameterRules rules = {});
+  // The parameter and its gradient, which has its shape, or `normalized_shape` if the parameter is absent.
+  std::pair<Parameter, Parameter> parameter(Tensors& from, std::string_view name, Tensors& results,
+                                            std::string_view gradient, ParameterRules rules);
   // Contiguous elements of this shape, or of any other with as many.
   void* array(Tensors& from, std::string_view name, Element element, std::initializer_list<int64_t> shape);
   // A float for each row, in the first tensor's shape with the row's dimensions cut to 1.
@@ -78,10 +93,15 @@ class Operands {
   };
   static bool may_overlap(const Span& a, const Span& b);
 
+  bool read(Tensors& from, std::string_view name, Tensor& tensor) const;
   template <typename Allocate>
   bool take(Tensors& from, std::string_view name, Tensor& tensor, Allocate allocate) const;
   void* array(Tensors& from, std::string_view name, Element element, const int64_t* shape, int ndim);
   Rows to_rows(const Tensor& tensor, bool is_written, const Rows* overwrites, bool may_be_fp8);
+  Rows locate(const Tensor& tensor, Level groups, int width, bool is_written, const Rows* overwrites, DType dtype);
+  Parameter to_parameter(const Tensor& tensor, bool is_written, ParameterRules rules);
+  Varies how_it_varies(const Tensor& tensor, bool is_scalar, bool may_vary_by_row);
+  void split_into_groups(pybind11::handle group_size);
   void claim(const Tensor& tensor, const Span& span, bool in_place = false);
   int64_t claim_contiguous(const Tensor& tensor, bool is_written);
 
@@ -89,8 +109,9 @@ class Operands {
   pybind11::object workspace_;
   Tensor first_;
   Rows first_rows_;
-  int leading_dims_, width_;
+  int leading_dims_, row_dims_, width_, groups_ = 1;
   int64_t rows_;
+  Sets sets_;
   std::array<Span, kMaxTensors> spans_;
   size_t span_count_ = 0;
 };

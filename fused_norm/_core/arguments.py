@@ -10,6 +10,7 @@ from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
+ACTIVATIONS = ("silu", "sigmoid")
 
 
 def check_dtype(name: str, dtype: Any) -> None:
@@ -77,7 +78,12 @@ def as_persistent(persistent: Any) -> bool | None:
     return None if persistent is None else bool(persistent)
 
 
-def _as_size(size: Any) -> Any:
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join([repr(choice) for choice in choices])}, got {value!r}")
+
+
+def _as_size(size: Any, rule: str = "normalized_shape must be an int or a sequence of ints") -> Any:
     """A SymInt stands for a size under torch.compile, and a tensor under torch.jit.trace."""
     if isinstance(size, (int, torch.SymInt)):
         return size
@@ -87,7 +93,7 @@ def _as_size(size: Any) -> Any:
         return operator.index(size)
     except TypeError:
         given = "a Tensor" if isinstance(size, Tensor) else repr(size)
-        raise TypeError(f"normalized_shape must be an int or a sequence of ints, got {given}") from None
+        raise TypeError(f"{rule}, got {given}") from None
 
 
 def as_shape(normalized_shape: Any) -> tuple[int, ...]:
@@ -96,3 +102,14 @@ def as_shape(normalized_shape: Any) -> tuple[int, ...]:
     if len(shape) == 0 or any(size < 1 for size in shape):
         raise ValueError(f"normalized_shape must have one or more sizes, each at least 1, got {shape}")
     return shape
+
+
+def as_group_size(group_size: Any, shape: tuple[int, ...]) -> int | None:
+    if group_size is None:
+        return None
+    size = _as_size(group_size, "group_size must be an int or None")
+    if len(shape) != 1:
+        raise ValueError(f"group_size needs a one-dimensional normalized_shape, got {shape}")
+    if size < 1 or shape[0] % size != 0:
+        raise ValueError(f"group_size must be positive and divide normalized_shape {shape}, got {size}")
+    return size

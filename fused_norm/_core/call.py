@@ -20,8 +20,8 @@ _FLOAT64_EPS = torch.finfo(torch.float64).eps
 
 
 class Operand(NamedTuple):
-    kind: Literal["rows", "parameter", "scalar"]  # of the input's shape, of normalized_shape, or of one element
-    has_gradient: bool = False  # which is named "grad_" and the operand's name
+    kind: Literal["rows", "parameter", "scalar"]  # of the input's shape, broadcast to it, or of one element
+    has_gradient: bool = False  # that backward computes, under "grad_" and the operand's name
     is_saved: bool = False  # whether backward reads it
     dtype: torch.dtype | None = None  # None allows any float dtype
 
@@ -32,6 +32,9 @@ OPERANDS = {
     "residual": Operand("rows", has_gradient=True),
     "weight": Operand("parameter", has_gradient=True, is_saved=True),
     "bias": Operand("parameter", has_gradient=True, is_saved=True),
+    "multiplier": Operand("parameter", has_gradient=True, is_saved=True),
+    "gate": Operand("rows", has_gradient=True, is_saved=True),
+    "addend": Operand("rows"),  # its gradient is the output's
     "seed": Operand("scalar", is_saved=True, dtype=torch.int64),  # of the dropout mask
     "scale": Operand("scalar", dtype=torch.float32),  # of an FP8 output
 }
@@ -48,8 +51,9 @@ RESULTS = {
 # Compiled code reads these tuples, since torch 2.4 cannot guard a dict that it has reached through two modules.
 OUTPUTS = tuple(OVERWRITES)
 ROW_OPERANDS = tuple(name for name, operand in OPERANDS.items() if operand.kind == "rows")
-# Backward reads these, "statistics", the gradients of the outputs, and either "source", the rows that were normalized,
-# or "output", from which it rebuilds them.
+PARAMETERS = tuple(name for name, operand in OPERANDS.items() if operand.kind == "parameter")
+# Backward reads these, "statistics", the gradients of the outputs, and either "source" or "output", from which it
+# rebuilds the source. That is residual_out if forward had one, else the input. The multiplier's gradient needs "input".
 SAVED = tuple(name for name, operand in OPERANDS.items() if operand.is_saved)
 
 
@@ -63,9 +67,13 @@ class Options(NamedTuple):
     round_before_weight: bool = False
     persistent: bool | None = None
     dropout_p: float = 0.0
+    # A call that does not use one of these leaves it None, and so fits the ops that were released before it.
+    group_size: int | None = None
+    activation: str | None = None
+    gate_first: bool | None = None
 
 
-# The fields of Options as the user gave them, with or without the last. The binding takes them so, which saves the
+# The fields of Options as the user gave them, up to `persistent` or further. The binding takes them so, which saves the
 # usual call the cost of resolving them and of building an Options.
 Settings = tuple
 
@@ -76,7 +84,10 @@ def resolve(settings: Settings, input_dtype: torch.dtype) -> Options:
     if eps is None:
         eps = _FLOAT64_EPS if input_dtype == torch.float64 else FLOAT32_EPS
     flags = bool(zero_centered), bool(round_before_weight), arguments.as_persistent(persistent)
-    return Options(arguments.as_shape(shape), subtract_mean, arguments.as_eps(eps), *flags, *rest)
+    shape = arguments.as_shape(shape)
+    if len(rest) > 1:
+        rest[1] = arguments.as_group_size(rest[1], shape)
+    return Options(shape, subtract_mean, arguments.as_eps(eps), *flags, *rest)
 
 
 def output_dtype(input: Tensor, out_dtype: torch.dtype | None = None) -> torch.dtype:
@@ -92,6 +103,16 @@ def output_dtype(input: Tensor, out_dtype: torch.dtype | None = None) -> torch.d
     return input.dtype
 
 
+def promoted_dtype(input: Tensor, name: str, other: Tensor) -> torch.dtype:
+    dtype = input.dtype
+    if isinstance(other, Tensor) and other.dtype is dtype:
+        return dtype
+    if not (isinstance(other, Tensor) and dtype in arguments.FLOATS and other.dtype in arguments.FLOATS):
+        arguments.check_tensor("input", input)
+        arguments.check_tensor(name, other)
+    return torch.promote_types(dtype, other.dtype)
+
+
 def sum_dtype(input: Tensor, residual: Tensor | None, residual_dtype: torch.dtype | None = None) -> torch.dtype:
     """The dtype of residual_out."""
     if residual_dtype is not None:
@@ -100,10 +121,7 @@ def sum_dtype(input: Tensor, residual: Tensor | None, residual_dtype: torch.dtyp
     dtype = input.dtype
     if residual is None or (isinstance(residual, Tensor) and residual.dtype is dtype):
         return dtype
-    if not (isinstance(residual, Tensor) and dtype in arguments.FLOATS and residual.dtype in arguments.FLOATS):
-        arguments.check_tensor("input", input)
-        arguments.check_tensor("residual", residual)
-    return torch.promote_types(dtype, residual.dtype)
+    return promoted_dtype(input, "residual", residual)
 
 
 def statistics_dtype(input: Tensor) -> torch.dtype:
@@ -115,17 +133,30 @@ def saved_rows(tensors: Tensors) -> Tensor:
     return tensors["output"] if "output" in tensors else tensors["source"]
 
 
-def allocate(rows: Tensor, results: Results, options: Options) -> Tensors:
+def row_count(rows: Tensor, options: Options) -> int:
+    """Each group counts as a row."""
+    groups = 1 if options.group_size is None else rows.shape[-1] // options.group_size
+    return math.prod(rows.shape[: -len(options.shape)]) * groups
+
+
+def gradient_shape(name: str, rows: Tensor, tensors: Tensors, options: Options) -> tuple[int, ...]:
+    """Of the parameter `name`. A caller who runs backward may ask for the gradient of one that it does not give."""
+    parameter = tensors.get(name)
+    return tuple(rows.shape[-len(options.shape) :] if parameter is None else parameter.shape)
+
+
+def allocate(rows: Tensor, tensors: Tensors, results: Results, options: Options) -> Tensors:
     """Replaces each dtype with an empty tensor, as the binding does."""
-    leading, row = tuple(rows.shape[: -len(options.shape)]), tuple(rows.shape[-len(options.shape) :])
+    dims = len(options.shape)
     shapes = {
-        "rows": (*leading, *row),
-        "parameter": row,
-        "per_row": (*leading, *[1] * len(row)),
-        "statistics": (1 + options.subtract_mean, math.prod(leading)),
+        "rows": tuple(rows.shape),
+        "per_row": (*rows.shape[:-dims], *[1] * dims),
+        "statistics": (1 + options.subtract_mean, row_count(rows, options)),
     }
     for name, dtype in results.items():
         if isinstance(dtype, torch.dtype):
-            dtype = statistics_dtype(rows) if name == "statistics" else dtype
-            results[name] = rows.new_empty(shapes[RESULTS[name]], dtype=dtype)
+            kind = RESULTS[name]
+            is_gradient = kind == "parameter"
+            shape = gradient_shape(name.removeprefix("grad_"), rows, tensors, options) if is_gradient else shapes[kind]
+            results[name] = rows.new_empty(shape, dtype=statistics_dtype(rows) if name == "statistics" else dtype)
     return results

@@ -1,11 +1,11 @@
 """Checks the tensors of a whole call against each other. A call that the binding accepts never pays for this."""
 
-import math
+from typing import Any
 
 from torch import Tensor
 
-from .arguments import check_device, check_like, check_tensor
-from .call import OPERANDS, OUTPUTS, OVERWRITES, Options, Results, Settings, Tensors, resolve, saved_rows
+from .arguments import as_shape, check_device, check_like, check_tensor
+from .call import OPERANDS, OUTPUTS, OVERWRITES, Options, Results, Settings, Tensors, resolve, row_count, saved_rows
 
 
 class GradientNeededError(ValueError, RuntimeError):
@@ -27,6 +27,39 @@ def written(operands: Tensors, results: Results) -> Tensors:
     return {operand if tensor is operands.get(operand) else "out": tensor for tensor, operand in given}
 
 
+def _broadcasts(sizes: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    return all(size == 1 or size == full for size, full in zip(sizes, to, strict=True))
+
+
+def check_parameter_shape(name: str, given: tuple[int, ...], input: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    """Any rank between the two is refused: torch would apply a (B, D) scale by token whenever B equals S."""
+    dims, is_multiplier = len(shape), name == "multiplier"
+    if len(given) in (dims, len(input)):
+        leading, row = given[:-dims], given[-dims:]
+        if (_broadcasts(row, shape) if is_multiplier else row == shape) and _broadcasts(leading, input[: len(leading)]):
+            return
+    message = f"{name} must have shape {shape} to match normalized_shape, got {given}."
+    if len(input) > dims:
+        message += f" It may also have the rank of the input, {input}, with each leading size the input's or 1."
+    if is_multiplier:
+        message += " Its last size may be 1."
+    if dims < len(given) < len(input):
+        missing = ", ".join(["None"] * (len(input) - len(given)))
+        whole = ", ".join([":"] * (len(given) - dims))
+        message += (
+            f" Index it to say what it varies along: {name}[{whole}, {missing}] for the input's first dimensions, "
+            f"or {name}[{missing}] for its last."
+        )
+    raise ValueError(message)
+
+
+def check_shared(normalized_shape: Any, **parameters: Any) -> None:
+    """For stand-ins of libraries that take no parameter of the input's rank. It leaves other faults to the call."""
+    for name, tensor in parameters.items():
+        if isinstance(tensor, Tensor) and tensor.dim() > 1:
+            check_like(name, tensor, as_shape(normalized_shape), "normalized_shape", tensor)
+
+
 def check_forward(operands: Tensors, results: Results, settings: Settings) -> Options:
     input = operands["input"]
     check_tensor("input", input)
@@ -41,7 +74,9 @@ def check_forward(operands: Tensors, results: Results, settings: Settings) -> Op
         if operand.kind == "rows":
             check_like(name, tensor, input.shape, "input", input)
         elif operand.kind == "parameter":
-            check_like(name, tensor, shape, "normalized_shape", input)
+            check_tensor(name, tensor)
+            check_parameter_shape(name, tuple(tensor.shape), tuple(input.shape), shape)
+            check_device(name, tensor, input)
         else:
             check_tensor(name, tensor, operand.dtype)
             if tensor.numel() != 1:
@@ -55,7 +90,7 @@ def check_forward(operands: Tensors, results: Results, settings: Settings) -> Op
 def check_backward(tensors: Tensors, settings: Settings) -> Options:
     saved, statistics = saved_rows(tensors), tensors["statistics"]
     options = check_forward({**tensors, "input": saved}, {}, settings)
-    rows = math.prod(saved.shape[: -len(options.shape)])
+    rows = row_count(saved, options)
     if statistics.numel() != (1 + options.subtract_mean) * rows:
         raise ValueError(f"the saved statistics must be for {rows} rows, got shape {tuple(statistics.shape)}")
     check_device("the saved statistics", statistics, saved)

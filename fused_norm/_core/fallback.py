@@ -1,9 +1,9 @@
-"""After the binding refuses a call: a mistake is raised, an awkward layout is copied, or the reference serves."""
+"""After the binding refuses a call: a mistake is raised, operands are expanded or copied, or the reference serves."""
 
 import torch
 from torch import Tensor
 
-from . import checks, devices, memory, reference
+from . import broadcast, checks, devices, memory, reference
 from .call import Options, Results, Settings, Tensors, allocate
 
 _ALIGNMENT = 16
@@ -21,11 +21,10 @@ def _fill(results: Tensors, values: Tensors) -> None:
             result.copy_(values[name])
 
 
-def _launch_on_copies(direction: str, rows: Tensor, tensors: Tensors, results: Tensors, options: Options) -> bool:
-    """Returns False if no layout would suit the kernels. Copying keeps the bits from depending on an address."""
-    kernels = devices.kernels_for(rows)
-    if kernels is None or not kernels.can_take({**tensors, **results}, options.shape):
-        return False
+def _launch_on_copies(
+    kernels: devices.Kernels, direction: str, tensors: Tensors, results: Tensors, options: Options
+) -> None:
+    """Copying keeps the bits from depending on an address."""
     copies = {
         name: tensor if tensor is None or _is_ready(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
         for name, tensor in tensors.items()
@@ -33,7 +32,24 @@ def _launch_on_copies(direction: str, rows: Tensor, tensors: Tensors, results: T
     values = {name: result if _is_ready(result) else result.new_empty(result.shape) for name, result in results.items()}
     kernels.launch(direction, copies, values, options)
     _fill(results, values)
-    return True
+
+
+def _launch_expanded(
+    kernels: devices.Kernels, direction: str, tensors: Tensors, expanded: Tensors, results: Tensors, options: Options
+) -> None:
+    """The gradient of an expanded parameter is written in fp32, and summed here."""
+    gradients = {
+        "grad_" + name: view.new_empty(view.shape, dtype=torch.float32)
+        for name, view in expanded.items()
+        if "grad_" + name in results
+    }
+    call = direction, {**tensors, **expanded}, {**results, **gradients}, options
+    try:
+        kernels.launch(*call)
+    except kernels.refusal:
+        _launch_on_copies(kernels, *call)
+    for name, gradient in gradients.items():
+        results[name].copy_(gradient.sum_to_size(results[name].shape))
 
 
 def _use_reference(direction: str, tensors: Tensors, results: Tensors, options: Options) -> None:
@@ -49,6 +65,11 @@ def run(direction: str, rows: Tensor, tensors: Tensors, results: Results, settin
         options = checks.check_backward(tensors, settings)
     memory.check_storage({**tensors, **results})
     memory.check_writable(tensors, results)
-    allocate(rows, results, options)
-    if not _launch_on_copies(direction, rows, tensors, results, options):
+    allocate(rows, tensors, results, options)
+    kernels = devices.kernels_for(rows)
+    if kernels is None or not kernels.can_take({**tensors, **results}, options.shape):
         _use_reference(direction, tensors, results, options)
+    elif expanded := broadcast.expand_for_kernels(rows, tensors, options):
+        _launch_expanded(kernels, direction, tensors, expanded, results, options)
+    else:
+        _launch_on_copies(kernels, direction, tensors, results, options)

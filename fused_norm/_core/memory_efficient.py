@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import devices, reference
-from .call import Options, Tensors
+from . import broadcast, devices, reference
+from .call import Options, Tensors, resolve
 
 _CALLS_PER_CHECK = 100  # on a GPU, where a check makes the host wait for the device
 
@@ -114,6 +114,8 @@ def _check(kernels: devices.Kernels | None, owner: Tensor, tensors: Tensors, opt
 
 def may_drop(source: Tensor, output: Tensor, operands: Tensors, options: Options) -> bool:
     """Whether to save the output in place of `source`, the rows that were normalized."""
+    if "gate" in operands or "multiplier" in operands or "addend" in operands:
+        return False
     # Checkpointing rejects a recomputed tensor of another dtype, as it would get if the verdict changed in between.
     if source.dtype != output.dtype and _has_saved_tensor_hooks():
         return False
@@ -124,6 +126,9 @@ def may_drop(source: Tensor, output: Tensor, operands: Tensors, options: Options
         return True
     if owner.is_meta or not owner.is_leaf or not (bias is None or bias.is_leaf):
         return False  # a tensor that is computed is new on every call, and on a GPU would need a check each time
+    may_vary = options.group_size is not None or owner.dim() > 1 or (bias is not None and bias.dim() > 1)
+    if may_vary and not broadcast.vary_alike(source, tensors, resolve(options, source.dtype)):
+        return False
     kernels = devices.kernels_for(source)
     if isinstance(kernels, devices.CudaKernels):
         return _cached_is_safe(kernels, owner, source, tensors, options)

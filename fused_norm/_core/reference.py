@@ -1,12 +1,13 @@
 """The norms in differentiable torch ops: their definition, the fallback, and the source of second derivatives."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from . import dropout
-from .call import FLOAT8, Options, Results, Tensors, saved_rows, statistics_dtype
+from .call import FLOAT8, PARAMETERS, Options, Results, Tensors, gradient_shape, saved_rows, statistics_dtype
 
 FP8_MAX = 448.0
 
@@ -37,6 +38,27 @@ def _drop(rows: Tensor, tensors: Tensors, options: Options) -> Tensor:
     return rows if seed is None else rows * dropout.multipliers(seed, rows, len(options.shape), options.dropout_p)
 
 
+def _activate(gate: Tensor, options: Options) -> Tensor:
+    return torch.nn.functional.silu(gate) if options.activation == "silu" else torch.sigmoid(gate)
+
+
+def _slope(gate: Tensor, options: Options) -> Tensor:
+    """The activation's derivative. 1 - sigmoid(gate) would cancel for a large gate."""
+    rising, falling = torch.sigmoid(gate), torch.sigmoid(-gate)
+    return rising * (1 + gate * falling) if options.activation == "silu" else rising * falling
+
+
+def _by_group(function: Callable[..., Tensors], tensors: Tensors, wanted: Results, options: Options) -> Tensors:
+    """Calls `function` with each group as a row, and gives its results the full width again."""
+    assert options.group_size is not None
+    grouped = dict(tensors)
+    for name, tensor in tensors.items():
+        if tensor is not None and name not in ("seed", "statistics"):
+            grouped[name] = tensor.unflatten(-1, (-1, 1 if tensor.shape[-1] == 1 else options.group_size))
+    results = function(grouped, wanted, Options((options.group_size,), *options[1:7], None, *options[8:]))
+    return {name: tensor if name == "statistics" else tensor.flatten(-2).clone() for name, tensor in results.items()}
+
+
 def _standardize(x: Tensor, options: Options) -> tuple[Tensor, list[Tensor]]:
     """Returns xhat and [rstd] or [rstd, mean], which keep the row's dimensions."""
     dims, means = _row_dims(options), []
@@ -60,24 +82,53 @@ def quantize(y: Tensor, scale: Tensor | None, options: Options) -> tuple[Tensor,
     return scaled.clamp(-FP8_MAX, FP8_MAX).to(FLOAT8), scale
 
 
+def _norm_dtype(operands: Tensors, output: torch.dtype, exact: torch.dtype, options: Options) -> torch.dtype:
+    """What the norm's result is rounded to before a gate or an addend meets it. `exact` means no rounding."""
+    input, weight, addend = operands["input"], operands.get("weight"), operands.get("addend")
+    if addend is not None:
+        return output if input.dtype == addend.dtype == output else exact
+    if operands.get("gate") is None or options.gate_first:
+        return output
+    if not options.round_before_weight:
+        return exact
+    return input.dtype if weight is None else torch.promote_types(weight.dtype, input.dtype)
+
+
+def _add(operands: Tensors, dtype: torch.dtype, options: Options) -> Tensor:
+    input, multiplier, residual = operands["input"], operands.get("multiplier"), operands.get("residual")
+    total = _drop(input.to(_arithmetic_dtype(input, multiplier, residual)), operands, options)
+    total = total if multiplier is None else total * multiplier
+    total = total if residual is None else total + residual
+    return total.to(dtype).contiguous()
+
+
 def forward(operands: Tensors, wanted: Results, options: Options) -> Tensors:
-    input, residual, bias = operands["input"], operands.get("residual"), operands.get("bias")
+    if options.group_size is not None:
+        return _by_group(forward, operands, wanted, options)
+    input, bias, gate, addend = operands["input"], operands.get("bias"), operands.get("gate"), operands.get("addend")
     results, x = {}, input
     if "residual_out" in wanted:
-        total = _drop(input.to(_arithmetic_dtype(input, residual)), operands, options)
-        total = total if residual is None else total + residual
-        x = results["residual_out"] = total.to(wanted["residual_out"]).contiguous()
+        x = results["residual_out"] = _add(operands, wanted["residual_out"], options)
 
-    dtype = _arithmetic_dtype(input, x, operands.get("weight"), bias)
-    y, statistics = _standardize(x.contiguous().to(dtype), options)
+    dtype = _arithmetic_dtype(input, x, operands.get("weight"), bias, gate, addend)
+    x = x.contiguous().to(dtype)
+    if gate is not None:
+        gate = _activate(gate.contiguous().to(dtype), options)
+        x, gate = (x * gate, None) if options.gate_first else (x, gate)
+    y, statistics = _standardize(x, options)
     if "statistics" in wanted:
         results["statistics"] = torch.stack(statistics).flatten(1).to(statistics_dtype(input))
+    rounded = _norm_dtype(operands, wanted["output"], dtype, options)
     if options.round_before_weight:
         y = y.to(input.dtype).to(dtype)
     if (weight := _full_weight(operands, dtype, options)) is not None:
         y = y * weight
     if bias is not None:
-        y = (y.to(wanted["output"]).to(dtype) if options.round_before_weight else y) + bias
+        y = (y.to(rounded).to(dtype) if options.round_before_weight else y) + bias
+    if gate is not None:
+        y = y.to(rounded).to(dtype) * gate
+    if addend is not None:
+        y = y.to(rounded).to(dtype) + addend
 
     if wanted["output"] != FLOAT8:
         return {"output": y.to(wanted["output"]), **results}
@@ -106,43 +157,55 @@ def _rebuild(y: Tensor, weight: Tensor | None, bias: Tensor | None, options: Opt
 
 
 def _norm_gradients(tensors: Tensors, wanted: Results, options: Options) -> tuple[Tensor, Tensors]:
-    """What flows back from the output: the gradient of the source, and those of the parameters that are wanted."""
+    """What flows back from the output: the source's gradient, and the others that are wanted, not yet summed."""
     dims, saved, statistics = _row_dims(options), saved_rows(tensors), tensors.get("statistics")
-    dtype = _arithmetic_dtype(tensors["grad_output"], saved, tensors.get("weight"), tensors.get("bias"))
-    dy, x = tensors["grad_output"].contiguous().to(dtype), saved.contiguous().to(dtype)
-    weight = _full_weight(tensors, dtype, options)
+    bias, gate, gradients = tensors.get("bias"), tensors.get("gate"), {}
+    dtype = _arithmetic_dtype(tensors["grad_output"], saved, tensors.get("weight"), bias, gate)
+    grad_output, source = tensors["grad_output"].contiguous().to(dtype), saved.contiguous().to(dtype)
+    weight, dy, x = _full_weight(tensors, dtype, options), grad_output, source
+    if gate is not None:
+        gate = gate.contiguous().to(dtype)
+        activated = _activate(gate, options)
+        dy, x = (dy, x * activated) if options.gate_first else (dy * activated, x)
     if statistics is None:
         xhat, (rstd, *_) = _standardize(x, options)
     else:
         rstd = _per_row(statistics[0], x, options)
         if "output" in tensors:
-            xhat = _rebuild(x, weight, tensors.get("bias"), options)
+            xhat = _rebuild(x, weight, bias, options)
         else:
             xhat = (x - _per_row(statistics[1], x, options) if options.subtract_mean else x) * rstd
 
     q = dy if weight is None else dy * weight
     dx = q - xhat * (q * xhat).mean(dims, keepdim=True)
     dx = rstd * (dx - q.mean(dims, keepdim=True) if options.subtract_mean else dx)
-    gradients = {}
-    leading = tuple(range(x.dim() - len(dims) + 1))  # with a dimension added, since a sum over none is over all
     if "grad_weight" in wanted:
-        gradients["grad_weight"] = (dy * xhat).unsqueeze(0).sum(leading)
-    if "grad_bias" in wanted:
-        gradients["grad_bias"] = dy.unsqueeze(0).sum(leading)
+        gradients["grad_weight"] = dy * xhat
+    gradients["grad_bias"] = dy
+    if gate is not None and options.gate_first:
+        dx, gradients["grad_gate"] = dx * activated, dx * source * _slope(gate, options)
+    elif gate is not None:
+        y = xhat if weight is None else xhat * weight
+        gradients["grad_gate"] = grad_output * (y if bias is None else y + bias) * _slope(gate, options)
     return dx, gradients
 
 
 def backward(tensors: Tensors, wanted: Results, options: Options) -> Tensors:
     """Without statistics it computes them again, which makes the result differentiable in the source."""
-    extra = tensors.get("grad_residual_out")
+    if options.group_size is not None:
+        return _by_group(backward, tensors, wanted, options)
+    saved, extra, multiplier = saved_rows(tensors), tensors.get("grad_residual_out"), tensors.get("multiplier")
+    shapes = {"grad_" + name: gradient_shape(name, saved, tensors, options) for name in PARAMETERS}
     if tensors.get("grad_output") is None:  # zeros in its place would turn a row that is not finite into NaN
         dx = tensors["grad_residual_out"].contiguous().to(_arithmetic_dtype(extra))
-        zeros = saved_rows(tensors).new_zeros
-        gradients = {name: zeros(dx.shape[-len(options.shape) :]) for name in ("grad_weight", "grad_bias")}
+        gradients = {name: saved.new_zeros(shapes[name]) for name in ("grad_weight", "grad_bias")}
     else:
         dx, gradients = _norm_gradients(tensors, wanted, options)
         dx = dx if extra is None else dx + extra.contiguous()
     gradients["grad_residual"] = dx
     if "grad_input" in wanted:
-        gradients["grad_input"] = _drop(dx, tensors, options)
-    return {name: gradients[name].to(dtype) for name, dtype in wanted.items()}
+        gradients["grad_input"] = _drop(dx if multiplier is None else dx * multiplier, tensors, options)
+    if "grad_multiplier" in wanted:
+        gradients["grad_multiplier"] = _drop(dx * tensors["input"], tensors, options)
+    summed = {name: gradients[name].sum_to_size(shapes[name]) if name in shapes else gradients[name] for name in wanted}
+    return {name: summed[name].to(dtype) for name, dtype in wanted.items()}

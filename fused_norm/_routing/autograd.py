@@ -35,7 +35,10 @@ def save(ctx: Any, operands: Tensors, results: Tensors, settings: Settings, may_
             drops = memory_efficient.may_drop(saved["source"], results["output"], operands, Options(*settings))
             saved = {"source": results["output"], "is_output": _YES} if drops else {**saved, "is_output": _NO}
         for name in SAVED:
-            saved[name] = operands.get(name)
+            if name in operands:
+                saved[name] = operands[name]
+        if saved.get("multiplier") is not None and saved["multiplier"].requires_grad:
+            saved["input"] = operands["input"]
         ctx.set_materialize_grads(False)
     ctx.save_for_backward(*saved.values(), results.get("statistics"))
     ctx.call = [*saved], dtypes, settings
@@ -45,6 +48,11 @@ def _dtypes(operands: Tensors) -> dict[str, Any]:
     return {name: None if tensor is None else tensor.dtype for name, tensor in operands.items()}
 
 
+def _is_plain_sum(tensors: Tensors) -> bool:
+    """Whether the input and the residual have one gradient."""
+    return tensors.get("seed") is None and tensors.get("multiplier") is None
+
+
 def gradients(ctx: Any, incoming: tuple, backward: Callable[[Tensors, Results, Options], Tensors]) -> tuple:
     """What the Function's backward returns, given the gradients of its outputs."""
     names, dtypes, settings = ctx.call
@@ -52,24 +60,31 @@ def gradients(ctx: Any, incoming: tuple, backward: Callable[[Tensors, Results, O
     tensors = dict(zip(names, saved, strict=True))
     if dtypes is None:
         dtypes = _dtypes(tensors)
-        tensors = {"source": tensors["input"], **{name: tensors.get(name) for name in SAVED}}
+        tensors["source"] = tensors.pop("input")
     if tensors.pop("is_output", False):
         tensors["output"] = tensors.pop("source")
     tensors["statistics"] = statistics
     for index, name in enumerate(_INCOMING):  # torch 2.4 cannot compile a zip of unequal lengths
         tensors[name] = incoming[index] if index < len(incoming) else None
 
-    needs = ctx.needs_input_grad
-    if tensors["grad_output"] is None and tensors["grad_residual_out"] is None:
+    needs, grad_output = ctx.needs_input_grad, tensors["grad_output"]
+    if grad_output is None and tensors["grad_residual_out"] is None:
         return (None,) * len(needs)
     wanted: Results = {}
+    found: Tensors = {}
     returned: list[Any] = []
     for name, needed in zip(dtypes, needs[: len(dtypes)], strict=True):
         gradient, dtype = "grad_" + name, dtypes[name]
         if needed and dtype is not None:
-            if name == "residual" and dtype == wanted.get("grad_input") and tensors["seed"] is None:
-                gradient = "grad_input"  # the two terms of a plain sum have one gradient
-            wanted[gradient] = dtype
+            if name == "addend":
+                found[gradient] = grad_output if grad_output.dtype == dtype else grad_output.to(dtype)
+            elif name == "residual" and dtype == wanted.get("grad_input") and _is_plain_sum(tensors):
+                gradient = "grad_input"
+            else:
+                wanted[gradient] = dtype
         returned.append(gradient if needed else None)
-    found = backward(tensors, wanted, resolve(settings, dtypes["input"]))
+    if "grad_multiplier" not in wanted:
+        tensors.pop("input", None)
+    if wanted:
+        found.update(backward(tensors, wanted, resolve(settings, dtypes["input"])))
     return *[found.get(name) for name in returned], *[None] * (len(needs) - len(dtypes))

@@ -58,12 +58,16 @@ def forward(
         place if not (place.is_replicate() or place.is_partial()) and place.dim % input.dim() < leading else replicate()
         for place in input.placements
     ]
-    whole = [replicate() for _ in rows]
-    summed = [place if place.is_replicate() else partial() for place in rows]
 
     def to_local(name: str, tensor: Any) -> Tensor:
         is_rows = name in ROW_OPERANDS
-        placements, grad_placements = (rows, rows) if is_rows else (whole, summed)
+        # A parameter is sharded with the rows that it varies along. Else each rank needs all of it.
+        follows = [
+            is_rows or place.is_replicate() or (tensor.dim() == input.dim() and tensor.shape[place.dim] != 1)
+            for place in rows
+        ]
+        placements = [place if follows[index] else replicate() for index, place in enumerate(rows)]
+        grad_placements = [place if follows[index] else partial() for index, place in enumerate(rows)]
         placed = tensor if list(tensor.placements) == placements else tensor.redistribute(mesh, placements)
         local = placed.to_local(grad_placements=grad_placements)
         if type(local).__name__ == "AsyncCollectiveTensor" and not local.requires_grad:

@@ -1,17 +1,27 @@
 """Nested tensors: their rows are normalized as those of one dense tensor."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core import checks, torch_private
-from .._core.call import OUTPUTS, ROW_OPERANDS, Options, Results, Settings, Tensors, resolve
+from .._core.call import OUTPUTS, PARAMETERS, ROW_OPERANDS, Options, Results, Settings, Tensors, resolve
 
-Unnested = tuple[Tensors, Callable[[Tensor], Tensor]]  # the dense rows by name, and how to nest a result
+Unnested = tuple[Tensors, Callable[[Tensor], Tensor]]  # the dense tensors by name, and how to nest a result
 
 
-def _unnest_jagged(nested: Tensors, options: Options) -> Unnested:
+def _spread(parameter: Tensor, input: Any, ragged_dim: int) -> Tensor:
+    """A dense parameter, for the values of a jagged input. One that varies by sample is repeated for its tokens."""
+    if parameter.dim() != input.dim() or parameter.shape[0] == 1:
+        return parameter.squeeze(0) if parameter.dim() == input.dim() else parameter
+    tokens = torch.arange(input.values().shape[ragged_dim - 1], device=input.device)
+    samples = torch.searchsorted(input.offsets()[1:-1], tokens, right=True)
+    return parameter.squeeze(ragged_dim).index_select(0, samples).movedim(0, ragged_dim - 1)
+
+
+def _unnest_jagged(nested: Tensors, dense: Tensors, options: Options) -> Unnested:
     input = nested["input"]
     ragged_dim = torch_private.ragged_dim(input)
     if ragged_dim >= input.dim() - len(options.shape):
@@ -21,16 +31,22 @@ def _unnest_jagged(nested: Tensors, options: Options) -> Unnested:
     for name, tensor in nested.items():
         if tensor.shape != input.shape:
             raise ValueError(f"{name} must be jagged as the input is, {tuple(input.shape)}, got {tuple(tensor.shape)}")
+    shape = (*input.shape[:ragged_dim], 1, *input.shape[ragged_dim + 1 :])
+    for name, parameter in dense.items():
+        checks.check_parameter_shape(name, tuple(parameter.shape), shape, options.shape)
 
     def nest(values: Tensor) -> Tensor:
         lengths = torch_private.known_lengths(input)
         return torch.nested.nested_tensor_from_jagged(values, input.offsets(), input.lengths(), ragged_dim, *lengths)
 
-    return {name: tensor.values() for name, tensor in nested.items()}, nest
+    spread = {name: _spread(parameter, input, ragged_dim) for name, parameter in dense.items()}
+    return {**spread, **{name: tensor.values() for name, tensor in nested.items()}}, nest
 
 
-def _unnest_strided(nested: Tensors, options: Options) -> Unnested:
+def _unnest_strided(nested: Tensors, dense: Tensors, options: Options) -> Unnested:
     """nn.TransformerEncoder makes these of a padded batch. They cost a copy each way."""
+    for name, parameter in dense.items():
+        checks.check_parameter_shape(name, tuple(parameter.shape), options.shape, options.shape)
     parts = {name: tensor.unbind() for name, tensor in nested.items()}
     for part in parts["input"]:
         checks.check_forward({"input": part}, {}, options)
@@ -50,10 +66,18 @@ def forward(
     route: Callable[..., Tensors], operands: Tensors, results: Results, settings: Settings, memory_efficient: bool
 ) -> Tensors:
     layout, options = operands["input"].layout, resolve(settings, operands["input"].dtype)
-    nested = {name: tensor for name, tensor in operands.items() if tensor is not None and name in ROW_OPERANDS}
+    given = {name: tensor for name, tensor in operands.items() if tensor is not None}
+    dense = {
+        name: given[name] for name in PARAMETERS if isinstance(given.get(name), Tensor) and not given[name].is_nested
+    }
+    nested = {
+        name: tensor
+        for name, tensor in given.items()
+        if name in ROW_OPERANDS or (isinstance(tensor, Tensor) and tensor.is_nested)
+    }
     for name, tensor in nested.items():
         if not (isinstance(tensor, Tensor) and tensor.is_nested and tensor.layout == layout):
             raise ValueError(f"{name} must be nested as the input is, with layout {layout}")
-    rows, nest = (_unnest_jagged if layout == torch.jagged else _unnest_strided)(nested, options)
+    rows, nest = (_unnest_jagged if layout == torch.jagged else _unnest_strided)(nested, dense, options)
     results = route({**operands, **rows}, results, options, memory_efficient)
     return {name: nest(results[name]) for name in OUTPUTS if name in results}

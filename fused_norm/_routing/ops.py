@@ -54,8 +54,7 @@ class _Op:
         return self._returned(eager.run(self.direction, arguments[0], *self.unpack(arguments)), arguments[0])
 
     def _fake(self, *arguments: Any) -> Any:
-        _, results, options = self.unpack(arguments)
-        return self._returned(allocate(arguments[0], results, options), arguments[0])
+        return self._returned(allocate(arguments[0], *self.unpack(arguments)), arguments[0])
 
 
 def _dtype_argument(result: str) -> str:
@@ -67,8 +66,13 @@ _OPTIONS = (
     "int dims, bool subtract_mean, float eps, bool zero_centered, bool round_before_weight, bool? persistent, "
     "float dropout_p, ScalarType out_dtype, ScalarType? residual_dtype"
 )
+_FUSION_OPTIONS = f"{_OPTIONS}, SymInt? group_size, str? activation, bool? gate_first"
 _DIFFERENTIABLE = [
-    _Op("forward", f"{_OPERANDS}, Tensor? seed, {_OPTIONS}", "output residual_out statistics", statistics=torch.float32)
+    _Op(name, f"{_OPERANDS}, Tensor? seed, {more}", "output residual_out statistics", statistics=torch.float32)
+    for name, more in [
+        ("forward", _OPTIONS),
+        ("forward_v2", f"Tensor? multiplier, Tensor? gate, Tensor? addend, {_FUSION_OPTIONS}"),
+    ]
 ]
 _QUANTIZING = [
     _Op(
@@ -79,15 +83,23 @@ _QUANTIZING = [
         row_scales=torch.float32,
     )
 ]
-_IN_PLACE = [_Op("add_", f"Tensor(a!) input, Tensor(b!) residual, Tensor? weight, Tensor? bias, {_OPTIONS}", "")]
+_IN_PLACE = [
+    _Op(name, f"Tensor(a!) input, Tensor(b!) residual, Tensor? weight, Tensor? bias, {more}", "")
+    for name, more in [("add_", _OPTIONS), ("add_v2_", f"Tensor? multiplier, {_OPTIONS}, SymInt? group_size")]
+]
+_BACKWARD_ARGUMENTS = (
+    "Tensor grad_output, Tensor? grad_residual_out, Tensor saved, bool from_output, Tensor? weight, Tensor? bias, "
+    "Tensor statistics, Tensor? seed, ScalarType? grad_input_dtype, ScalarType? grad_residual_dtype, "
+    "ScalarType? grad_weight_dtype, ScalarType? grad_bias_dtype"
+)
 _BACKWARD = [
+    _Op("backward", f"{_BACKWARD_ARGUMENTS}, {_OPTIONS}", "grad_input grad_residual grad_weight grad_bias"),
     _Op(
-        "backward",
-        "Tensor grad_output, Tensor? grad_residual_out, Tensor saved, bool from_output, Tensor? weight, Tensor? bias, "
-        "Tensor statistics, Tensor? seed, ScalarType? grad_input_dtype, ScalarType? grad_residual_dtype, "
-        f"ScalarType? grad_weight_dtype, ScalarType? grad_bias_dtype, {_OPTIONS}",
-        "grad_input grad_residual grad_weight grad_bias",
-    )
+        "backward_v2",
+        f"{_BACKWARD_ARGUMENTS}, Tensor? multiplier, Tensor? gate, Tensor? input, "
+        f"ScalarType? grad_multiplier_dtype, ScalarType? grad_gate_dtype, {_FUSION_OPTIONS}",
+        "grad_input grad_residual grad_weight grad_bias grad_multiplier grad_gate",
+    ),
 ]
 
 

@@ -46,7 +46,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple, *arguments: Any) -> Any:
-        """The batch becomes more rows. The kernels take one set of parameters, so a batch of those needs torch ops."""
+        """The batch becomes one more leading dimension, along which a batch of parameters varies."""
         call = arguments[-1]
         operands, dims, forward = call.name(arguments[:-1]), call.name(in_dims[:-1]), call.forward
         rank = operands["input"].dim() + (dims["input"] is None)
@@ -60,6 +60,8 @@ class _Transformable(torch.autograd.Function):
                 batch = tensor.movedim(dims[name], 0)
                 operands[name] = batch.reshape(len(batch), *[1] * (rank - batch.dim()), *batch.shape[1:])
                 forward = reference.forward
+            elif tensor is not None and tensor.dim() == rank - 1:
+                operands[name] = tensor.unsqueeze(0)
         outputs = autograd.outputs(forward(operands, dict(call.results), call.options))
         return outputs, (0,) * len(outputs)
 

@@ -8,13 +8,21 @@ import torch
 from fused_norm._core import devices
 from fused_norm._core.call import FLOAT8, OPERANDS, RESULTS, SAVED, Options, allocate
 
+# No call has every tensor. These are the ones that belong to one form alone.
+FORMS = {
+    "add": {"residual", "residual_out", "multiplier", "grad_residual_out", "grad_residual", "grad_multiplier"},
+    "gate": {"gate", "grad_gate"},
+    "addend": {"addend"},
+}
 
-def tensors_of(direction, device):
+
+def tensors_of(direction, device, form="add"):
     """What the call reads and what it writes, under every name that the operand table has."""
+    absent = {name for other, names in FORMS.items() if other != form for name in names}
 
-    def new(kind):
+    def new(name, kind):
         shape = {"rows": (4, 16), "parameter": (16,), "statistics": (8,)}.get(kind)
-        return shape and torch.full(shape, 7.0, device=device)
+        return None if shape is None or name in absent else torch.full(shape, 7.0, device=device)
 
     if direction == "forward":
         results = {"output": "rows", "residual_out": "rows", "statistics": "statistics", "row_scales": None}
@@ -22,8 +30,9 @@ def tensors_of(direction, device):
     else:
         tensors = {"grad_output": "rows", "grad_residual_out": "rows", "source": "rows", "output": None}
         tensors |= {"statistics": "statistics"} | {name: OPERANDS[name].kind for name in SAVED}
+        tensors["input"] = "rows" if form == "add" else None
         kinds = tensors, {name: kind for name, kind in RESULTS.items() if name.startswith("grad_")}
-    return [{name: new(kind) for name, kind in some.items()} for some in kinds]
+    return [{name: new(name, kind) for name, kind in some.items()} for some in kinds]
 
 
 def wrong_versions(tensor):
@@ -45,11 +54,16 @@ def is_untouched(*dicts):
     return all(tensor is None or tensor.eq(7).all() for tensors in dicts for tensor in tensors.values())
 
 
-@pytest.mark.parametrize("direction", ["forward", "backward"])
-def test_each_operand_is_checked(native, direction):
-    tensors, results = tensors_of(direction, native.device)
-    first, second_result = next(iter(tensors.values())), list(results)[1]
-    kernels, options = devices.kernels_for(first), Options((16,), True, 1e-5)
+@pytest.mark.parametrize(
+    ("direction", "form"), [*(("forward", form) for form in FORMS), ("backward", "add"), ("backward", "gate")]
+)
+def test_each_operand_is_checked(native, direction, form):
+    tensors, results = tensors_of(direction, native.device, form)
+    first = next(iter(tensors.values()))
+    second_result = {"add": list(results)[1], "gate": "grad_gate" if direction == "backward" else "output"}.get(
+        form, "output"
+    )
+    kernels, options = devices.kernels_for(first), Options((16,), True, 1e-5, activation="silu")
 
     def assert_refused(changes, options=options, match=None):
         changed = [{name: changes.get(name, tensor) for name, tensor in some.items()} for some in (tensors, results)]
@@ -61,9 +75,10 @@ def test_each_operand_is_checked(native, direction):
         for wrong in [first.clone()] if tensor is None else wrong_versions(tensor):
             assert_refused({name: wrong})
     required = {"forward": ("input", "output", "residual_out"), "backward": ("grad_output", "statistics", "source")}
-    for name in required[direction]:
-        assert_refused({name: None})
-    assert_refused({second_result: first})  # a result over something that is read
+    for name in (*required[direction], *(("input", "multiplier", "gate") if direction == "backward" else ())):
+        if (tensors | results)[name] is not None:
+            assert_refused({name: None})
+    assert_refused({second_result: tensors.get(form, first)})  # a result over something that is read
     assert_refused({second_result: results[second_result][:1].expand(4, 16)})
     for unknown in ((tensors | {"other": first}, results), (tensors, results | {"other": first.clone()})):
         with pytest.raises(kernels.refusal, match="other is not"):
@@ -77,6 +92,8 @@ def test_each_operand_is_checked(native, direction):
         {"persistent": 2},
         {"shape": (2**70,)},
         {"dropout_p": 0.5},
+        *({"group_size": size} for size in (0, -4, 5, 32, "4", 2**70)),
+        *({"activation": name} for name in (None, "relu", 1) if form == "gate"),
     ):
         assert_refused({}, options._replace(**change))
     assert is_untouched(tensors, results)
@@ -95,11 +112,13 @@ def test_more_tensors_than_the_binding_holds():
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_the_binding_allocates_what_python_would(native, direction):
     tensors, results = tensors_of(direction, native.device)
+    tensors["weight"] = tensors["weight"].expand(4, 16)
+    results.pop("grad_gate", None)
     first, options = next(iter(tensors.values())), Options((16,), True, 1e-5)
     dtypes = {name: torch.float32 if RESULTS[name] in ("statistics", "per_row") else torch.float16 for name in results}
     if direction == "forward":
-        dtypes["output"] = FLOAT8
-    expected = allocate(first, dict(dtypes), options)
+        dtypes["output"], tensors["multiplier"] = FLOAT8, None
+    expected = allocate(first, tensors, dict(dtypes), options)
     devices.kernels_for(first).launch(direction, tensors, dtypes, options)
     for name, tensor in expected.items():
         assert (dtypes[name].shape, dtypes[name].dtype, dtypes[name].stride()) == (

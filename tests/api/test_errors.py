@@ -31,7 +31,7 @@ def bad_arguments(device):
         ({"normalized_shape": ones(8)}, TypeError, "normalized_shape must be an int .* got a Tensor"),
         ({"normalized_shape": None}, TypeError, "normalized_shape must be an int"),
         ({"weight": ones(16)}, ValueError, r"weight must have shape \(8,\) to match normalized_shape, got \(16,\)"),
-        ({"weight": ones(1, 8)}, ValueError, r"weight must have shape \(8,\)"),
+        ({"weight": ones(3, 8)}, ValueError, r"weight must have shape \(8,\)"),
         ({"weight": 1e-5}, TypeError, "weight must be a Tensor, got float"),
         ({"weight": ones(8, dtype=torch.int64)}, TypeError, "weight must have dtype"),
         ({"weight": ones(8, device="meta")}, ValueError, "weight must be on the input's device, .* got meta"),

@@ -10,26 +10,36 @@ import fused_norm
 OPTIONS = "zero_centered=False, round_before_weight=False, out_dtype=None, memory_efficient=False, persistent=None"
 LAYER = "normalized_shape, weight=None, bias=None, eps=1e-05, *"
 RMS = "normalized_shape, weight=None, eps=None, *, bias=None"
+ADD = f"multiplier=None, group_size=None, {OPTIONS}"
+GATE = "activation='silu', gate_first=False, group_size=None"
 FP8 = "residual=None, scale=None, residual_dtype=None, zero_centered=False, persistent=None"
 MODULE = (
     "zero_centered=False, round_before_weight=False, persistent=None, residual_dtype=None, out_dtype=None, "
-    "dropout_p=0.0, sequence_parallel=False, device=None, dtype=None, normalized_shape=None"
+    "dropout_p=0.0, group_size=None, sequence_parallel=False, device=None, dtype=None, normalized_shape=None"
 )
 SIGNATURES = {
-    "layer_norm": f"input, {LAYER}, out=None, {OPTIONS}",
-    "rms_norm": f"input, {RMS}, out=None, {OPTIONS}",
-    "add_layer_norm": f"input, residual, {LAYER}, residual_dtype=None, dropout_p=0.0, {OPTIONS}",
-    "add_rms_norm": f"input, residual, {RMS}, residual_dtype=None, dropout_p=0.0, {OPTIONS}",
-    "add_layer_norm_": f"input, residual, {LAYER}, residual_dtype=None, {OPTIONS}",
-    "add_rms_norm_": f"input, residual, {RMS}, residual_dtype=None, {OPTIONS}",
+    "layer_norm": f"input, {LAYER}, out=None, addend=None, group_size=None, {OPTIONS}",
+    "rms_norm": f"input, {RMS}, out=None, addend=None, group_size=None, {OPTIONS}",
+    "add_layer_norm": f"input, residual, {LAYER}, residual_dtype=None, dropout_p=0.0, {ADD}",
+    "add_rms_norm": f"input, residual, {RMS}, residual_dtype=None, dropout_p=0.0, {ADD}",
+    "add_layer_norm_": f"input, residual, {LAYER}, residual_dtype=None, {ADD}",
+    "add_rms_norm_": f"input, residual, {RMS}, residual_dtype=None, {ADD}",
+    "gated_layer_norm": f"input, gate, {LAYER}, {GATE}, {OPTIONS}",
+    "gated_rms_norm": f"input, gate, {RMS}, {GATE}, {OPTIONS}",
     "layer_norm_fp8": f"input, {LAYER}, {FP8}",
     "rms_norm_fp8": f"input, {RMS}, {FP8}",
     "FastLayerNorm": (
         f"hidden_size=None, eps=1e-05, memory_efficient=False, *, elementwise_affine=True, bias=True, {MODULE}"
     ),
     "FastRMSNorm": f"hidden_size=None, eps=1e-06, *, memory_efficient=False, elementwise_affine=True, {MODULE}",
-    "FastLayerNorm.forward": "self, input, residual=<omitted>",
-    "FastRMSNorm.forward": "self, input, residual=<omitted>",
+    "FastGatedRMSNorm": (
+        f"hidden_size=None, eps=1e-06, *, {GATE}, memory_efficient=False, elementwise_affine=True, "
+        "zero_centered=False, round_before_weight=False, persistent=None, out_dtype=None, sequence_parallel=False, "
+        "device=None, dtype=None, normalized_shape=None"
+    ),
+    "FastGatedRMSNorm.forward": "self, input, gate=None",
+    "FastLayerNorm.forward": "self, input, residual=<omitted>, *, multiplier=None",
+    "FastRMSNorm.forward": "self, input, residual=<omitted>, *, multiplier=None",
     "FastLayerNormFN.apply": "x, gamma, beta, epsilon, memory_efficient=False",
     "FastLayerNormFN.forward": "ctx, x, gamma, beta, epsilon, memory_efficient=False",
     "convert": "model, *, kernels_under_compile=False",
