@@ -58,9 +58,12 @@ def _compile_cpu(ninja: NinjaFile) -> list[str]:
     if platform.machine() in ("x86_64", "amd64"):
         instruction_sets["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
         instruction_sets["avx512"] = [*instruction_sets["avx2"], "-mavx512f", "-mavx512bw"]
+    # A product that the compiler fused in one copy of a loop and not in another would change a row's bits.
+    shared = ["-ffp-contract=off", "-fno-math-errno"]
+    # GCC then simplifies each small function before it inlines it, and is three times as fast. Clang ignores this.
+    shared += ["--param=early-inlining-insns=100000", "-Wno-unused-command-line-argument"]
     for name, flags in instruction_sets.items():
-        # A product that the compiler fused in one copy of a loop and not in another would change a row's bits.
-        command = _host_command("-ffp-contract=off", "-fno-math-errno", f"-DFUSED_NORM_KERNELS={name}_kernels", *flags)
+        command = _host_command(*shared, f"-DFUSED_NORM_KERNELS={name}_kernels", *flags)
         objects.append(ninja.compile(SOURCES / "cpu/kernels/kernels.cpp", f"cpu/{name}.o", command))
     return objects
 

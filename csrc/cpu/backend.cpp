@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
@@ -15,6 +16,7 @@ constexpr int64_t kSlabRows = 32, kMaxSlabs = 256;
 constexpr int64_t kMinSlabs = 8;  // a slab is one thread's work
 // Up to here the rows are still in cache for a second reading, which costs less than asking for a workspace.
 constexpr int64_t kMaxRereadElements = 1 << 16;
+constexpr int64_t kMaxShareColumns = 1 << 13;  // of all the sets in a share, so that their sums stay in cache
 
 std::vector<const Kernels*> supported() {
   std::vector<const Kernels*> found{&baseline_kernels};
@@ -31,13 +33,65 @@ std::atomic<const Kernels*> in_use{supported().back()};
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-Slabs cut_into_slabs(const Problem& problem) {
+bool is_summed(const Parameter& gradient) { return gradient.data && !gradient.by_row(); }
+int64_t width_of(const Parameter& gradient, int width) { return gradient.is_scalar ? 1 : width; }
+
+// Whether the weight's and the bias's gradients come from a second reading of the rows, with no workspace.
+bool rereads(const BackwardArgs& args) {
+  const bool is_simple = !args.gate.data && !args.grad_multiplier.data && args.sets.count <= 1 &&
+                         !args.weight.by_row() && !args.bias.by_row() && !args.grad_weight.by_row() &&
+                         !args.grad_bias.by_row();
+  return is_simple && (args.rows <= kSlabRows || args.rows * args.width <= kMaxRereadElements);
+}
+
+Slabs cut_into_slabs(const BackwardArgs& args) {
+  const auto by_set = [](const Parameter& gradient) { return gradient.data && gradient.varies == Varies::kBySet; };
+  const bool has_sets = by_set(args.grad_weight) || by_set(args.grad_bias) || by_set(args.grad_multiplier);
   Slabs slabs{};
-  slabs.rows = problem.rows <= kSlabRows ? kSlabRows : std::min(kSlabRows, divide_up(problem.rows, kMinSlabs));
-  slabs.rows = std::max(slabs.rows, divide_up(problem.rows, kMaxSlabs));
-  slabs.count = divide_up(problem.rows, slabs.rows);
-  slabs.pitch = divide_up(problem.width, kColumnStep) * kColumnStep;
+  slabs.sets = has_sets ? args.sets.count : 1;
+  slabs.run = std::max<int64_t>(1, slabs.sets > 1 ? args.sets.rows_each : args.rows);
+  const int64_t members = args.rows / slabs.sets;
+  slabs.rows = args.rows <= kSlabRows && rereads(args) ? kSlabRows : divide_up(args.rows, kMinSlabs);
+  slabs.rows = std::max(std::clamp<int64_t>(slabs.rows, 1, kSlabRows), divide_up(members, kMaxSlabs));
+  slabs.count = divide_up(members, slabs.rows);
   return slabs;
+}
+
+// Shares out the cells of a grid, and calls `body(outer, inner range)` with at most `most` cells at a time.
+template <typename Body>
+void share_out_grid(int64_t outer, int64_t inner, int64_t most, int64_t elements_each, int threads, Body body) {
+  share_out(outer * inner, elements_each, threads, [&](Range cells) {
+    for (int64_t cell = cells.begin; cell < cells.end;) {
+      const int64_t begin = cell % inner, count = std::min({most, inner - begin, cells.end - cell});
+      body(cell / inner, Range{begin, begin + count});
+      cell += count;
+    }
+  });
+}
+
+Range columns_of(Range steps, int64_t width) {
+  return {steps.begin * kColumnStep, std::min(steps.end * kColumnStep, width)};
+}
+
+void run_without_sums(const Kernels& kernels, const BackwardArgs& args, const Slabs& slabs, int threads) {
+  share_out(args.rows, args.width, threads, [&](Range rows) { kernels.backward(args, slabs, {rows, {0, 1}, 0}); });
+}
+
+void sum_within_slabs(const Kernels& kernels, const BackwardArgs& args, const Slabs& slabs, int threads) {
+  const int64_t members = args.rows / slabs.sets, most_sets = divide_up(kMaxShareColumns, args.width);
+  const int64_t elements_each = std::min(slabs.rows, members) * args.width;
+  share_out_grid(slabs.count, slabs.sets, most_sets, elements_each, threads, [&](int64_t slab, Range sets) {
+    kernels.backward(args, slabs, {{slab * slabs.rows, std::min((slab + 1) * slabs.rows, members)}, sets, slab});
+  });
+}
+
+void sum_over_slabs(const Kernels& kernels, const Parameter& gradient, const Slabs& slabs, const Sums& sums, int width,
+                    int threads) {
+  const int64_t sets = gradient.varies == Varies::kBySet ? slabs.sets : 1, steps = sums.pitch / kColumnStep;
+  const int64_t elements_each = slabs.count * slabs.sets / sets * kColumnStep;
+  share_out_grid(sets, steps, steps, elements_each, threads, [&](int64_t set, Range share) {
+    kernels.sum_slabs(gradient, slabs, sums, set, columns_of(share, width_of(gradient, width)));
+  });
 }
 
 }  // namespace
@@ -50,35 +104,41 @@ int64_t run(const ForwardArgs& args, Workspace, int threads) {
 
 int64_t run(const BackwardArgs& args, Workspace workspace, int threads) {
   const Kernels& kernels = *in_use;
-  const int sums = (args.grad_weight.data != nullptr) + (args.grad_bias.data != nullptr);
   Slabs slabs = cut_into_slabs(args);
-  const bool keeps_sums = sums && slabs.count > 1 && args.rows * args.width > kMaxRereadElements;
-  if (keeps_sums) {
-    const int64_t floats = slabs.count * slabs.pitch;
-    if (workspace.floats < sums * floats) return sums * floats;
-    if (args.grad_weight.data) slabs.weight_sums = workspace.data;
-    if (args.grad_bias.data) slabs.bias_sums = workspace.data + (sums - 1) * floats;
-    share_out(slabs.count, slabs.rows * args.width, threads, [&](Range share) {
-      for (int64_t slab = share.begin; slab < share.end; ++slab) {
-        const auto own = [&](float* all) { return all ? all + slab * slabs.pitch : nullptr; };
-        const Range rows{slab * slabs.rows, std::min((slab + 1) * slabs.rows, args.rows)};
-        kernels.backward(args, rows, own(slabs.weight_sums), own(slabs.bias_sums));
-      }
-    });
-  } else if (args.grad_input.data || args.grad_residual.data) {
-    share_out(args.rows, args.width, threads, [&](Range rows) { kernels.backward(args, rows, nullptr, nullptr); });
+  const std::pair<const Parameter&, Sums&> gradients[] = {
+      {args.grad_weight, slabs.weight}, {args.grad_bias, slabs.bias}, {args.grad_multiplier, slabs.multiplier}};
+  if (!is_summed(args.grad_weight) && !is_summed(args.grad_bias) && !is_summed(args.grad_multiplier)) {
+    run_without_sums(kernels, args, slabs, threads);
+    return 0;
   }
-  if (sums) {
-    share_out(slabs.pitch / kColumnStep, (keeps_sums ? slabs.count : args.rows) * kColumnStep, threads,
-              [&](Range steps) {
-                kernels.sum_columns(
-                    args, slabs, {steps.begin * kColumnStep, std::min<int64_t>(steps.end * kColumnStep, args.width)});
-              });
+  if (rereads(args)) {
+    if (args.grad_input.data || args.grad_residual.data) run_without_sums(kernels, args, slabs, threads);
+    share_out(divide_up(args.width, kColumnStep), args.rows * kColumnStep, threads,
+              [&](Range steps) { kernels.sum_rows(args, slabs, columns_of(steps, args.width)); });
+    return 0;
   }
+
+  int64_t floats = 0;
+  for (const auto& [gradient, sums] : gradients) {
+    if (!is_summed(gradient)) continue;
+    sums.pitch = divide_up(width_of(gradient, args.width), kColumnStep) * kColumnStep;
+    const int64_t start = std::exchange(floats, floats + slabs.count * slabs.sets * sums.pitch);
+    if (floats <= workspace.floats) sums.data = workspace.data + start;
+  }
+  if (floats > workspace.floats) return floats;
+  sum_within_slabs(kernels, args, slabs, threads);
+  for (const auto& [gradient, sums] : gradients)
+    if (is_summed(gradient)) sum_over_slabs(kernels, gradient, slabs, sums, args.width, threads);
   return 0;
 }
 
-bool can_rebuild_all(const Problem& problem, DType output) { return in_use.load()->can_rebuild_all(problem, output); }
+bool can_rebuild_all(const Problem& problem, DType output) {
+  const bool by_row = problem.weight.by_row() || problem.bias.by_row();
+  const int64_t count = by_row ? problem.rows : problem.sets.count, step = by_row ? 1 : problem.sets.rows_each;
+  for (int64_t index = 0; index < count; ++index)
+    if (!in_use.load()->can_rebuild_row(problem, index * step, output)) return false;
+  return true;
+}
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;

@@ -1,146 +1,134 @@
-// Backward: with q = dy * scale, dx = rstd * (q - mean(q) - xhat * mean(q * xhat)). RMSNorm has no mean(q).
+// Backward: with q = dy * weight, dx = rstd * (q - mean(q) - xhat * mean(q * xhat)). RMSNorm has no mean(q).
+// A row takes two passes, and each works out a gate's activation for itself, so that no pass needs scratch memory.
 #pragma once
-#include "cpu/kernels/plain.h"
-#include "cpu/kernels/row.h"
+#include "cpu/kernels/gate.h"
+#include "cpu/kernels/kinds.h"
+#include "cpu/kernels/saved.h"
 
 namespace fused_norm::cpu {
 namespace {
 
-// What forward left of one row.
-struct Saved {
-  Vector values;
-  float mean, rstd;
+// The norm's own dy and xhat, with a gate on either side taken into account.
+struct Inner {
+  Pack dy, xhat;
+  Pack gate_factor;  // the activation
+  Pack gate_slope;   // the derivative by the gate of the product that it is in; for a gate that comes last, without y
 };
 
-inline Saved saved_row(const BackwardArgs& args, int64_t row) {
-  return {row_of(args.saved, row), args.mean ? args.mean[row] : 0, args.rstd[row]};
+template <Norm kNorm, typename At>
+Inner load_inner(const BackwardArgs& args, const Saved& saved, Vector grad_output, Vector gate, At at) {
+  Pack dy = load(grad_output, at), x = load(saved.values, at);
+  if (!args.gate.data) return {dy, to_xhat<kNorm>(args, saved, x, at), filled(1), filled(0)};
+  Activated activated(args, gate, at);
+  const Pack& a = activated.value();
+  if (args.gate.first) return {dy, to_xhat<kNorm>(args, saved, x * a, at), a, x * activated.derivative()};
+  return {dy * a, to_xhat<kNorm>(args, saved, x, at), a, dy * activated.derivative()};
 }
 
-// No true xhat exceeds sqrt(width), so a larger one means that the scale has vanished, and counts as 0.
-template <typename At>
-Pack rebuild_xhat(const BackwardArgs& args, const Pack& y, At at) {
-  const Pack scaled = args.bias.data ? y - load(args.bias, at) : y;
-  if (!args.weight.data) return scaled;
-  const float limit = 2 * __builtin_sqrtf(args.width);
-  const auto divide = [=](Floats value, Floats scale) {
-    const Ints plausible = Floats(magnitude_bits(value)) < limit * Floats(magnitude_bits(scale));
-    return Floats(select(plausible, Words(value / scale), Words(value * 0)));
-  };
-  return map(divide, scaled, load_scale(args, at));
-}
-
-[[gnu::flatten]] bool can_rebuild_all(const Problem& problem, DType output) {
-  int failures = 0;
-  for_each_pack({0, problem.width}, [&](auto at) {
-    float weights[kPack], biases[kPack];
-    store(as_row(weights), Whole{0}, load_scale(problem, at));
-    store(as_row(biases), Whole{0}, problem.bias.data ? load(problem.bias, at) : filled(0));
-    const int count = static_cast<int>(smaller(kPack, problem.width - at.column));
-    for (int i = 0; i < count; ++i) failures += !can_rebuild(weights[i], biases[i], output);
+// The first pass: the terms of the weight's and the bias's gradients, and the means of q and of q * xhat.
+template <Norm kNorm, typename At>
+Means reduce_row(const BackwardArgs& args, int64_t row, const Saved& saved, const GradientTerms& weight_terms,
+                 const GradientTerms& bias_terms) {
+  Vector grad_output = row_of(args.grad_output, row), gate = row_of(args.gate, row);
+  Vector result = result_to_prefetch(args, args.grad_input, row);
+  Vector gate_result = result_to_prefetch(args, args.grad_gate, row);
+  return row_means<At>(args.width, [&](auto at, Pack& qs, Pack& q_xhats) {
+    if (result.data) prefetch(result, at);
+    if (gate_result.data) prefetch(gate_result, at);
+    Inner inner = load_inner<kNorm>(args, saved, grad_output, gate, at);
+    Pack xhat = inside(at, inner.xhat);
+    bias_terms.add(at, inner.dy);
+    weight_terms.add_product(at, inner.dy, xhat);
+    Pack q = inner.dy * saved.affine.full_weight(at);
+    if (kNorm == Norm::kLayer) qs = qs + q;
+    q_xhats = multiply_add(q, xhat, q_xhats);
   });
-  return failures == 0;
 }
+
+// The second pass: all the gradients that have the input's shape, and the terms of the multiplier's.
+template <Norm kNorm, typename At>
+void write_gradients(const BackwardArgs& args, int64_t row, const Saved& saved, Means means,
+                     const GradientTerms& multiplier_terms) {
+  const float shift = static_cast<float>(-means.first), slope = static_cast<float>(-means.second);
+  Vector grad_output = row_of(args.grad_output, row), grad_residual_out = row_of(args.grad_residual_out, row);
+  Vector gate = row_of(args.gate, row), input = row_of(args.input, row);
+  Vector grad_input = row_of(args.grad_input, row), grad_residual = row_of(args.grad_residual, row),
+         grad_gate = row_of(args.grad_gate, row);
+  const int64_t next = row_to_prefetch(args, row, 1);
+  Vector next_grad_output = row_of(args.grad_output, next), next_saved = row_of(args.saved, next),
+         next_gate = row_of(args.gate, next);
+  Multiplier multiplier(args, row);
+  const bool sums_along_row = multiplier_terms.wanted() && args.multiplier.is_scalar;
+  Mask mask;
+  Means along_row = row_means<At>(args.width, [&](auto at, Pack& scalar_terms, Pack&) {
+    prefetch(next_grad_output, at);
+    prefetch(next_saved, at);
+    if (next_gate.data) prefetch(next_gate, at);
+    Inner inner = load_inner<kNorm>(args, saved, grad_output, gate, at);
+    Pack weight = saved.affine.full_weight(at);
+    Pack dx = kNorm == Norm::kLayer ? multiply_add(inner.dy, weight, filled(shift)) : inner.dy * weight;
+    dx = multiply_add(inner.xhat, filled(slope), dx) * filled(saved.rstd);
+
+    if (grad_gate.data)
+      store(grad_gate, at, inner.gate_slope * (args.gate.first ? dx : saved.affine.apply(inner.xhat, at)));
+    if (gates_first(args)) dx = dx * inner.gate_factor;
+    if (grad_residual_out.data) dx = dx + load(grad_residual_out, at);
+    if (grad_residual.data) store(grad_residual, at, dx);
+    if (args.dropout.seed) dx = dx * mask.multipliers(args, row, at.column);
+    if (sums_along_row) {
+      scalar_terms = multiply_add(inside(at, dx), load(input, at), scalar_terms);
+    } else if (multiplier_terms.wanted()) {
+      multiplier_terms.add_product(at, dx, load(input, at));
+    }
+    if (grad_input.data) store(grad_input, at, multiplier.times(dx, at));
+  });
+  if (sums_along_row) multiplier_terms.add(kScalar, filled(static_cast<float>(along_row.first * args.width)));
+}
+
+inline float* sums_of(const Sums& sums, int64_t index) { return sums.data ? sums.data + index * sums.pitch : nullptr; }
 
 template <Norm kNorm, typename At>
-Pack load_xhat(const BackwardArgs& args, const Saved& saved, At at) {
-  const Pack x = load(saved.values, at);
-  if (args.from_output) return rebuild_xhat(args, x, at);
-  return (kNorm == Norm::kLayer ? x - filled(saved.mean) : x) * filled(saved.rstd);
+void backward_row(const BackwardArgs& args, int64_t row, const Slabs& slabs, int64_t sums_index) {
+  Saved saved(args, row);
+  Means means = reduce_row<kNorm, At>(args, row, saved, {args.grad_weight, row, sums_of(slabs.weight, sums_index)},
+                                      {args.grad_bias, row, sums_of(slabs.bias, sums_index)});
+  if (args.grad_input.data || args.grad_residual.data || args.grad_gate.data || args.grad_multiplier.data)
+    write_gradients<kNorm, At>(args, row, saved, means,
+                               {args.grad_multiplier, row, sums_of(slabs.multiplier, sums_index)});
 }
 
+// Takes the rows of a share in the order in which they lie in memory: in each turn, a run of each set.
 template <Norm kNorm, typename Kind>
-[[gnu::noinline, gnu::flatten]] void backward_rows(const BackwardArgs& given, Range rows, float* weight_floats,
-                                                   float* bias_floats) {
-  using At = typename Kind::At;
-  const BackwardArgs args = Kind::pin(given);
-  const Vector weight_sums = as_row(weight_floats), bias_sums = as_row(bias_floats);
-  const bool wants_rows = args.grad_input.data || args.grad_residual.data;
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const Saved saved = saved_row(args, row);
-    const Vector grad_output = row_of(args.grad_output, row), result = result_to_prefetch(args, args.grad_input, row);
-    const auto [mean_q, mean_q_xhat] = row_means<At>(args.width, [&](auto at, Pack& qs, Pack& q_xhats) {
-      if (result.data) prefetch(result, at);
-      const Pack dy = load(grad_output, at);
-      const Whole padded{at.column};  // the sums run to a whole pack
-      if (bias_sums.data) store(bias_sums, padded, load(bias_sums, padded) + dy);
-      if (!weight_sums.data && !wants_rows) return;
-      const Pack xhat = inside(at, load_xhat<kNorm>(args, saved, at));
-      if (weight_sums.data) store(weight_sums, padded, multiply_add(dy, xhat, load(weight_sums, padded)));
-      if (!wants_rows) return;
-      const Pack q = dy * load_scale(args, at);
-      if (kNorm == Norm::kLayer) qs = qs + q;
-      q_xhats = multiply_add(q, xhat, q_xhats);
-    });
-    if (!wants_rows) continue;
-
-    const float shift = static_cast<float>(-mean_q), slope = static_cast<float>(-mean_q_xhat);
-    const Vector grad_residual_out = row_of(args.grad_residual_out, row);
-    const Vector grad_input = row_of(args.grad_input, row), grad_residual = row_of(args.grad_residual, row);
-    const int64_t next = row_to_prefetch(args, row, 1);
-    const Vector next_grad_output = row_of(args.grad_output, next), next_saved = row_of(args.saved, next);
-    Mask mask;
-    for_each_pack<At>({0, args.width}, [&](auto at) {
-      prefetch(next_grad_output, at);
-      prefetch(next_saved, at);
-      const Pack dy = load(grad_output, at), scale = load_scale(args, at);
-      Pack dx = kNorm == Norm::kLayer ? multiply_add(dy, scale, filled(shift)) : dy * scale;
-      dx = multiply_add(load_xhat<kNorm>(args, saved, at), filled(slope), dx) * filled(saved.rstd);
-      if (grad_residual_out.data) dx = dx + load(grad_residual_out, at);
-      if (grad_residual.data) store(grad_residual, at, dx);
-      if (!grad_input.data) return;
-      store(grad_input, at, args.dropout.seed ? dx * mask.multipliers(args, row, at.column) : dx);
-    });
+[[gnu::noinline, gnu::flatten]] void backward_rows(const BackwardArgs& given, const Slabs& slabs, const Share& share) {
+  BackwardArgs args = Kind::pin(given);
+  const int64_t sets = slabs.sets, run = slabs.run;
+  int64_t turn = share.members.begin / run, offset = share.members.begin % run;
+  for (int64_t left = share.members.end - share.members.begin; left > 0; left -= run - offset, offset = 0, ++turn) {
+    for (int64_t set = share.sets.begin; set < share.sets.end; ++set) {
+      const int64_t first = (turn * sets + set) * run + offset, end = first + smaller(left, run - offset);
+      for (int64_t row = first; row < end; ++row)
+        backward_row<kNorm, typename Kind::At>(args, row, slabs, share.slab * sets + set);
+    }
   }
-  if (!std::is_same_v<At, Paired>) return;
-  for_each_pack({0, args.width}, [&](auto at) {
-    if (weight_sums.data) store(weight_sums, at, in_order<At>(load(weight_sums, at)));
-    if (bias_sums.data) store(bias_sums, at, in_order<At>(load(bias_sums, at)));
-  });
 }
 
-void backward(const BackwardArgs& args, Range rows, float* weight_sums, float* bias_sums) {
-  const size_t bytes = (args.width + kPack - 1) / kPack * sizeof(Pack);
-  if (weight_sums) std::memset(weight_sums, 0, bytes);
-  if (bias_sums) std::memset(bias_sums, 0, bytes);
+[[gnu::flatten]] void backward(const BackwardArgs& args, const Slabs& slabs, const Share& share) {
+  const auto for_each_pack_of_sums = [&](auto body) {
+    const int64_t first = share.slab * slabs.sets + share.sets.begin, sets = share.sets.end - share.sets.begin;
+    const Sums all[] = {slabs.weight, slabs.bias, slabs.multiplier};
+    for (const Sums& sums : all) {
+      Vector own = as_row(sums_of(sums, first));
+      for (int64_t column = 0, end = own.data ? sets * sums.pitch : 0; column < end; column += kPack)
+        body(own, Whole{column});
+    }
+  };
+  for_each_pack_of_sums([](Vector sums, Whole at) { store(sums, at, filled(0)); });
   with_kind(args, [&](auto kind) {
     using Kind = decltype(kind);
     const auto kernel = args.norm == Norm::kLayer ? backward_rows<Norm::kLayer, Kind> : backward_rows<Norm::kRms, Kind>;
-    kernel(args, rows, weight_sums, bias_sums);
-  });
-}
-
-// Sums the slabs' sums in double. `add(row, sum)` adds a row's term, for a slab whose sum was not kept.
-template <typename Add>
-Pack sum_slabs(const Slabs& slabs, float* kept, int64_t rows, int64_t column, Add add) {
-  const auto slab_sum = [&](int64_t slab) {
-    if (kept) return load(as_row(kept), Whole{slab * slabs.pitch + column});
-    Pack sum = filled(0);
-    for (int64_t row = slab * slabs.rows; row < (slab + 1) * slabs.rows && row < rows; ++row) sum = add(row, sum);
-    return sum;
-  };
-  double totals[kPack] = {};
-  float terms[kPack];
-  for (int64_t slab = 0; slab < slabs.count; ++slab) {
-    const Pack sum = slab_sum(slab);
-    if (slabs.count == 1) return sum;
-    store(as_row(terms), Whole{0}, sum);
-    for (int i = 0; i < kPack; ++i) totals[i] += terms[i];
-  }
-  for (int i = 0; i < kPack; ++i) terms[i] = static_cast<float>(totals[i]);
-  return load(as_row(terms), Whole{0});
-}
-
-[[gnu::flatten]] void sum_columns(const BackwardArgs& given, const Slabs& slabs, Range columns) {
-  const BackwardArgs args = given;
-  for_each_pack(columns, [&](auto at) {
-    const auto dy = [&](int64_t row) { return load(row_of(args.grad_output, row), at); };
-    const auto add_dy = [&](int64_t row, const Pack& sum) { return sum + dy(row); };
-    const auto add_dy_xhat = [&](int64_t row, const Pack& sum) {  // RMSNorm's saved mean is 0
-      return multiply_add(dy(row), load_xhat<Norm::kLayer>(args, saved_row(args, row), at), sum);
-    };
-    if (args.grad_weight.data)
-      store(args.grad_weight, at, sum_slabs(slabs, slabs.weight_sums, args.rows, at.column, add_dy_xhat));
-    if (args.grad_bias.data) store(args.grad_bias, at, sum_slabs(slabs, slabs.bias_sums, args.rows, at.column, add_dy));
+    kernel(args, slabs, share);
+    if (std::is_same_v<typename Kind::At, Paired>)
+      for_each_pack_of_sums([](Vector sums, Whole at) { store(sums, at, in_order<Paired>(load(sums, at))); });
   });
 }
 

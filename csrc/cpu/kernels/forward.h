@@ -2,7 +2,9 @@
 #pragma once
 #include <cfloat>
 
-#include "cpu/kernels/plain.h"
+#include "cpu/kernels/gate.h"
+#include "cpu/kernels/kinds.h"
+#include "cpu/kernels/parameters.h"
 #include "cpu/kernels/row.h"
 
 namespace fused_norm::cpu {
@@ -12,25 +14,32 @@ struct Statistics {
   float mean, rstd;
 };
 
-inline Vector source_row(const ForwardArgs& args, int64_t row) {
-  return args.residual_out.data ? row_of(args.residual_out, row) : row_of(args.input, row);
-}
+// The row that is normalized.
+struct Source {
+  Vector values, gate;
+
+  Source(const ForwardArgs& args, int64_t row)
+      : values(args.residual_out.data ? row_of(args.residual_out, row) : row_of(args.input, row)),
+        gate(row_of(args.gate, row)) {}
+};
 
 template <typename At>
 void add_residual(const ForwardArgs& args, int64_t row) {
-  const Vector input = row_of(args.input, row), residual = row_of(args.residual, row),
-               sum = row_of(args.residual_out, row);
+  Vector input = row_of(args.input, row), residual = row_of(args.residual, row), sum = row_of(args.residual_out, row);
+  Multiplier multiplier(args, row);
   Mask mask;
   for_each_pack<At>({0, args.width}, [&](auto at) {
     Pack x = load(input, at);
     if (args.dropout.seed) x = x * mask.multipliers(args, row, at.column);
+    x = multiplier.times(x, at);
     store(sum, at, residual.data ? x + load(residual, at) : map([](Floats value) { return quiet(value); }, x));
   });
 }
 
 template <Norm kNorm, typename At>
 Statistics row_statistics(const ForwardArgs& args, int64_t row) {
-  const Vector source = source_row(args, row), result = result_to_prefetch(args, args.output, row);
+  Source source(args, row);
+  Vector result = result_to_prefetch(args, args.output, row);
   // Moments about a pivot cancel unless it is near the mean. Zero usually is; if not, the mean just found is the next
   // pivot. The third pass is exact for a constant row.
   float mean = 0, variance = 0;
@@ -38,7 +47,8 @@ Statistics row_statistics(const ForwardArgs& args, int64_t row) {
     const float pivot = mean;
     const auto [offset, square] = row_means<At>(args.width, [&](auto at, Pack& offsets, Pack& squares) {
       if (result.data) prefetch(result, at);
-      Pack x = load(source, at);
+      Pack x = load(source.values, at);
+      if (gates_first(args)) x = x * Activated(args, source.gate, at).value();
       if (pass > 0) x = inside(at, x - filled(pivot));
       if (kNorm == Norm::kLayer) offsets = offsets + x;
       squares = multiply_add(x, x, squares);
@@ -52,24 +62,20 @@ Statistics row_statistics(const ForwardArgs& args, int64_t row) {
 }
 
 template <Norm kNorm, typename At>
-Pack normalize(const ForwardArgs& args, Vector source, Statistics statistics, At at) {
-  Pack x = load(source, at);
+Pack normalize(const ForwardArgs& args, Pack x, Statistics statistics, const Affine& affine, At at) {
   if (kNorm == Norm::kLayer) x = x - filled(statistics.mean);
   x = x * filled(statistics.rstd);
-  if (args.round_before_weight) {
-    x = round_to(args.input.dtype, x) * load_scale(args, at);
-    return args.bias.data ? round_to(args.output.dtype, x) + load(args.bias, at) : x;
-  }
-  const Pack scale = load_scale(args, at);
-  return args.bias.data ? multiply_add(x, scale, load(args.bias, at)) : x * scale;
+  if (!args.round_before_weight) return affine.apply(x, at);
+  x = round_to(args.input.dtype, x) * affine.full_weight(at);
+  return affine.bias.data ? round_to(args.norm_dtype, x) + load(affine.bias, at) : x;
 }
 
 // The scale that brings the row's largest magnitude to FP8's.
 template <Norm kNorm, typename At>
-float float8_scale(const ForwardArgs& args, Vector source, Statistics statistics) {
+float float8_scale(const ForwardArgs& args, Vector source, Statistics statistics, const Affine& affine) {
   Ints lanes{};
   for_each_pack<At>({0, args.width}, [&](auto at) {
-    const Pack y = inside(at, normalize<kNorm>(args, source, statistics, at));
+    Pack y = inside(at, normalize<kNorm>(args, load(source, at), statistics, affine, at));
     for (int i = 0; i < kParts; ++i) lanes = larger(lanes, magnitude_bits(y.part[i]));
   });
   int32_t largest = 0;
@@ -82,14 +88,22 @@ template <Norm kNorm, typename At>
 void write_output(const ForwardArgs& args, int64_t row, Statistics statistics, int64_t next) {
   if (args.rstd) args.rstd[row] = statistics.rstd;
   if (args.mean) args.mean[row] = statistics.mean;
-  const Vector source = source_row(args, row), output = row_of(args.output, row);
+  Source source(args, row);
+  Affine affine(args, row);
+  Vector addend = row_of(args.addend, row), output = row_of(args.output, row);
   float scale = args.given_scale ? *args.given_scale : 1;
-  if (args.row_scales) args.row_scales[row] = scale = float8_scale<kNorm, At>(args, source, statistics);
-  const Vector next_input = row_of(args.input, next), next_residual = row_of(args.residual, next);
+  if (args.row_scales) args.row_scales[row] = scale = float8_scale<kNorm, At>(args, source.values, statistics, affine);
+  Vector next_input = row_of(args.input, next), next_residual = row_of(args.residual, next),
+         next_gate = row_of(args.gate, next);
   for_each_pack<At>({0, args.width}, [&](auto at) {
     prefetch(next_input, at);
     if (next_residual.data) prefetch(next_residual, at);
-    const Pack y = normalize<kNorm>(args, source, statistics, at);
+    if (next_gate.data) prefetch(next_gate, at);
+    Pack x = load(source.values, at);
+    Pack activation = args.gate.data ? Activated(args, source.gate, at).value() : filled(1);
+    Pack y = normalize<kNorm>(args, gates_first(args) ? x * activation : x, statistics, affine, at);
+    if (gates_last(args)) y = round_to(args.norm_dtype, y) * activation;
+    if (args.addend.data) y = round_to(args.norm_dtype, y) + load(addend, at);
     store(output, at, output.dtype == DType::kFloat8 ? y / filled(scale) : y);
   });
 }
@@ -97,7 +111,7 @@ void write_output(const ForwardArgs& args, int64_t row, Statistics statistics, i
 template <Norm kNorm, typename Kind>
 [[gnu::noinline, gnu::flatten]] void forward_rows(const ForwardArgs& given, Range rows) {
   using At = typename Kind::At;
-  const ForwardArgs args = Kind::pin(given);
+  ForwardArgs args = Kind::pin(given);
   // Narrow rows go a few at a time, so that one's square root and division overlap the next one's sums.
   constexpr int kMaxTile = 8, kTileElements = 2048;
   const int tile = args.width * kMaxTile < kTileElements ? kMaxTile : (kTileElements + args.width - 1) / args.width;

@@ -9,6 +9,7 @@
 #pragma clang attribute push(__attribute__((flatten)), apply_to = function)
 #endif
 #include "cpu/kernels/backward.h"
+#include "cpu/kernels/column_sums.h"
 #include "cpu/kernels/forward.h"
 #ifdef __clang__
 #pragma clang attribute pop
@@ -16,6 +17,6 @@
 
 namespace fused_norm::cpu {
 
-const Kernels FUSED_NORM_KERNELS{kInstructionSet, forward, backward, sum_columns, can_rebuild_all};
+const Kernels FUSED_NORM_KERNELS{kInstructionSet, forward, backward, sum_slabs, sum_rows, can_rebuild_row};
 
 }  // namespace fused_norm::cpu

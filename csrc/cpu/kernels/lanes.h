@@ -59,14 +59,26 @@ inline Floats quiet(Floats x) { return Floats(Ints(x) | (x != x)); }   // makes 
 inline Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 inline Ints smaller(Ints a, Ints b) { return a < b ? a : b; }
 
+// The given lanes of `a` followed by `b`.
+template <size_t... kLane>
+Floats shuffle(Floats a, Floats b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kLane...);
+#else
+  return __builtin_shuffle(a, b, Words{kLane...});
+#endif
+}
+
 // Lanes of `a` and `b` by turns, from lane kFirst of each.
 template <int kFirst, size_t... kLane>
 Floats interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
-#else
-  return __builtin_shuffle(a, b, Words{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
-#endif
+  return shuffle<(kFirst + kLane / 2 + kLane % 2 * kLanes)...>(a, b);
+}
+
+// Every other lane of `a` and then of `b`, from lane kFirst.
+template <int kFirst, size_t... kLane>
+Floats every_other(Floats a, Floats b, std::index_sequence<kLane...>) {
+  return shuffle<(kFirst + 2 * kLane)...>(a, b);
 }
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) {

@@ -1,4 +1,5 @@
 // A pack is the few registers of float32 that one step along a row works on.
+// No local pack, or other struct in a kernel, is const: GCC 12 would keep it in memory, and build twice as slowly.
 #pragma once
 #include <type_traits>
 
@@ -17,10 +18,19 @@ static_assert(kColumnStep % kPack == 0, "threads must share out whole packs");
 struct Vector {
   char* data;
   DType dtype;
-
-  Vector(char* data, DType dtype) : data(data), dtype(dtype) {}
-  Vector(const Parameter& shared) : data(shared.data), dtype(shared.dtype) {}
 };
+
+// These are not loops, so that the compiler moves a pack into registers at once.
+template <typename Body>
+void for_each_pair(Body body) {
+  body(std::integral_constant<int, 0>{});
+  if constexpr (kParts == 4) body(std::integral_constant<int, 2>{});
+}
+
+template <typename Body>
+void for_each_part(Body body) {
+  for_each_pair([&](auto i) { body(i), body(std::integral_constant<int, i + 1>{}); });
+}
 
 struct Pack {
   Floats part[kParts];
@@ -29,8 +39,7 @@ struct Pack {
   Pack() = default;
   Pack(const Pack& other) { *this = other; }
   Pack& operator=(const Pack& other) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kParts; ++i) part[i] = other.part[i];
+    for_each_part([&](auto i) { part[i] = other.part[i]; });
     return *this;
   }
 };
@@ -38,8 +47,7 @@ struct Pack {
 template <typename Function, typename... Packs>
 Pack map(Function function, const Packs&... packs) {
   Pack result;
-#pragma GCC unroll 4
-  for (int i = 0; i < kParts; ++i) result.part[i] = function(packs.part[i]...);
+  for_each_part([&](auto i) { result.part[i] = function(packs.part[i]...); });
   return result;
 }
 
@@ -69,24 +77,32 @@ struct Whole {
 struct Tail {
   int64_t column, count;
 };
-// A whole pack of bfloat16 whose parts hold even and odd columns by turns. That needs no shuffle, and saves a quarter
+// A whole pack of a row that has no tail.
+struct Tailless : Whole {};
+// The same for bfloat16, whose parts hold even and odd columns by turns. That needs no shuffle, and saves a quarter
 // of the time, but all the packs that meet must be of this kind.
 struct Paired : Whole {};
+
+// Calls `body` at the tail of a row, if it has one.
+template <typename At, typename Body>
+void with_tail(int64_t width, Body body) {
+  if constexpr (std::is_same_v<At, Whole>) {
+    if (const int64_t rest = width & (kPack - 1)) body(Tail{width - rest, rest});
+  }
+}
 
 // `columns` begins at a whole pack.
 template <typename At = Whole, typename Body>
 void for_each_pack(Range columns, Body body) {
-  const int64_t whole = columns.end & -kPack, rest = columns.end & (kPack - 1);
-  for (int64_t column = columns.begin; column < whole; column += kPack) body(At{Whole{column}});
-  if (rest) body(Tail{whole, rest});
+  for (int64_t column = columns.begin; column < (columns.end & -kPack); column += kPack) body(At{Whole{column}});
+  with_tail<At>(columns.end, body);
 }
 
 inline Pack load(Vector row, Whole at) {
   const char* from = row.data + at.column * (row.dtype == DType::kFloat32 ? 4 : 2);
   Pack pack;
   const auto fill = [&](auto load_part, int bytes) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kParts; ++i) pack.part[i] = load_part(from + i * kLanes * bytes);
+    for_each_part([&](auto i) { pack.part[i] = load_part(from + i * kLanes * bytes); });
   };
   if (row.dtype == DType::kBFloat16)
     fill([](const char* part) { return load_bfloat16(part); }, 2);
@@ -99,18 +115,14 @@ inline Pack load(Vector row, Whole at) {
 
 inline void store(Vector row, Whole at, const Pack& pack) {
   if (row.dtype == DType::kBFloat16) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kParts; i += 2)
-      store_bfloat16(row.data + (at.column + i * kLanes) * 2, pack.part[i], pack.part[i + 1]);
+    for_each_pair(
+        [&](auto i) { store_bfloat16(row.data + (at.column + i * kLanes) * 2, pack.part[i], pack.part[i + 1]); });
   } else if (row.dtype == DType::kFloat32) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kParts; ++i) write(row.data + (at.column + i * kLanes) * 4, pack.part[i]);
+    for_each_part([&](auto i) { write(row.data + (at.column + i * kLanes) * 4, pack.part[i]); });
   } else if (row.dtype == DType::kFloat16) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kParts; ++i) store_float16(row.data + (at.column + i * kLanes) * 2, pack.part[i]);
+    for_each_part([&](auto i) { store_float16(row.data + (at.column + i * kLanes) * 2, pack.part[i]); });
   } else {
-#pragma GCC unroll 4
-    for (int i = 0; i < kParts; ++i) store_float8(row.data + at.column + i * kLanes, pack.part[i]);
+    for_each_part([&](auto i) { store_float8(row.data + at.column + i * kLanes, pack.part[i]); });
   }
 }
 
@@ -120,37 +132,37 @@ Pack in_order(const Pack& pack) {
   if (!std::is_same_v<At, Paired>) return pack;
   constexpr std::make_index_sequence<kLanes> lanes;
   Pack ordered;
-#pragma GCC unroll 4
-  for (int i = 0; i < kParts; i += 2) {
+  for_each_pair([&](auto i) {
     ordered.part[i] = interleave<0>(pack.part[i], pack.part[i + 1], lanes);
     ordered.part[i + 1] = interleave<kLanes / 2>(pack.part[i], pack.part[i + 1], lanes);
-  }
+  });
   return ordered;
 }
 
-// Another dtype is right here too, though slow. The test folds away for the tensors that plain.h lists.
+// Another dtype is shuffled into the same order. The test folds away for the tensors that kinds.h lists.
 inline Pack load(Vector row, Paired at) {
   Pack pack;
   if (row.dtype != DType::kBFloat16) {
-    const Pack ordered = load(row, Whole{at.column});
-    for (int i = 0; i < kPack; ++i)
-      pack.part[i / (2 * kLanes) * 2 + i % 2][i / 2 % kLanes] = ordered.part[i / kLanes][i % kLanes];
+    Pack ordered = load(row, Whole{at.column});
+    constexpr std::make_index_sequence<kLanes> lanes;
+    for_each_pair([&](auto i) {
+      pack.part[i] = every_other<0>(ordered.part[i], ordered.part[i + 1], lanes);
+      pack.part[i + 1] = every_other<1>(ordered.part[i], ordered.part[i + 1], lanes);
+    });
     return pack;
   }
-#pragma GCC unroll 4
-  for (int i = 0; i < kParts; i += 2) {
+  for_each_pair([&](auto i) {
     const Words pairs = read<Words>(row.data + (at.column + i * kLanes) * 2);
     pack.part[i] = Floats(pairs << 16);
     pack.part[i + 1] = Floats(pairs & 0xffff0000);
-  }
+  });
   return pack;
 }
 
 inline void store(Vector row, Paired at, const Pack& pack) {
   if (row.dtype != DType::kBFloat16) return store(row, Whole{at.column}, in_order<Paired>(pack));
-#pragma GCC unroll 4
-  for (int i = 0; i < kParts; i += 2)
-    store_bfloat16_pairs(row.data + (at.column + i * kLanes) * 2, pack.part[i], pack.part[i + 1]);
+  for_each_pair(
+      [&](auto i) { store_bfloat16_pairs(row.data + (at.column + i * kLanes) * 2, pack.part[i], pack.part[i + 1]); });
 }
 
 // A pass that works from cache fetches the next row meanwhile, or memory and arithmetic would take turns.
@@ -195,9 +207,8 @@ inline Pack inside(Whole, const Pack& pack) { return pack; }
 inline Pack inside(Tail at, Pack pack) {
   Ints lane;
   for (int i = 0; i < kLanes; ++i) lane[i] = i;
-#pragma GCC unroll 4
-  for (int i = 0; i < kParts; ++i)
-    pack.part[i] = Floats(Ints(pack.part[i]) & (lane < static_cast<int>(at.count) - i * kLanes));
+  for_each_part(
+      [&](auto i) { pack.part[i] = Floats(Ints(pack.part[i]) & (lane < static_cast<int>(at.count) - i * kLanes)); });
   return pack;
 }
 

@@ -23,13 +23,6 @@ inline int64_t row_to_prefetch(const Problem& problem, int64_t row, int ahead) {
   return problem.width <= kMaxWidthInCache && row + ahead < problem.rows ? row + ahead : row;
 }
 
-template <typename At>
-Pack load_scale(const Problem& problem, At at) {
-  if (!problem.weight.data) return filled(1);
-  const Pack weight = load(problem.weight, at);
-  return problem.zero_centered ? weight + filled(1) : weight;
-}
-
 struct Means {
   double first, second;
 };
@@ -44,18 +37,19 @@ Means row_means(int width, Add add) {
     sums.first += horizontal_sum(first);
     sums.second += horizontal_sum(second);
   };
-  const int whole = width & -kPack, rest = width & (kPack - 1);
+  const int whole = width & -kPack;
   for (int begin = 0; begin < whole; begin += kBlock) {
     Pack first = filled(0), second = filled(0);
     for (int64_t column = begin; column < smaller(begin + kBlock, whole); column += kPack)
       add(At{Whole{column}}, first, second);
     add_totals(in_order<At>(first), in_order<At>(second));
   }
-  if (rest) {  // a block of its own, or its calls would drive the loop's sums out of the registers
+  // The tail is a block of its own, or its calls would drive the loop's sums out of the registers.
+  with_tail<At>(width, [&](auto at) {
     Pack first = filled(0), second = filled(0);
-    add(Tail{whole, rest}, first, second);
+    add(at, first, second);
     add_totals(first, second);
-  }
+  });
   const double share = 1.0 / width;
   return {sums.first * share, sums.second * share};
 }
