@@ -1,12 +1,19 @@
 """The accuracy rule of docs/numerics.md, with its own float64 formulas: it judges the kernels and the reference."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 _UNIT = 2.0**-24
 _ALLOWED_UNITS = 32
+_SMALLEST_ACTIVATION = 2.0**-100  # 32 units of this cover an activation whose sigmoid is flushed to zero
+
+
+def _half_ulp(magnitude: Tensor, dtype: torch.dtype) -> Tensor:
+    formats = torch.finfo(dtype)
+    return torch.exp2(torch.log2(magnitude.clamp(min=formats.smallest_normal)).floor()) * formats.eps / 2
 
 
 @dataclass(frozen=True)
@@ -15,6 +22,7 @@ class Truth:
 
     value: Tensor
     slack: Tensor
+    rounded_before: bool = False  # the slack then includes a rounding, which may reach the next power of two
 
     def share_of_allowance(self, result: Tensor) -> float:
         """The worst error as a share of what the rule allows: at most 1 passes, and a NaN never does."""
@@ -22,11 +30,77 @@ class Truth:
             raise ValueError(f"the result must have shape {tuple(self.value.shape)}, got {tuple(result.shape)}")
         if result.numel() == 0:
             return 0.0
-        formats = torch.finfo(result.dtype)
-        binade = torch.exp2(torch.log2(self.value.abs().clamp(min=formats.smallest_normal)).floor())
+        magnitude = self.value.abs() + self.slack if self.rounded_before else self.value.abs()
         error = (result.detach().double() - self.value).abs()
-        shares = error / (binade * formats.eps / 2 + self.slack)
+        shares = error / (_half_ulp(magnitude, result.dtype) + self.slack)
         return float(torch.where(error == 0, 0, shares).nan_to_num(nan=float("inf")).max())
+
+
+class _Term(NamedTuple):
+    """A value, and the S of the rule: the magnitude that its fp32 errors are relative to."""
+
+    value: Tensor
+    size: Tensor
+
+    @staticmethod
+    def exact(tensor: Tensor) -> "_Term":
+        value = tensor.detach().double()
+        return _Term(value, value.abs())
+
+    def times(self, other: "_Term") -> "_Term":
+        return _Term(self.value * other.value, self.size * other.size)
+
+    def plus(self, other: "_Term") -> "_Term":
+        return _Term(self.value + other.value, self.size + other.size)
+
+    def truth(self) -> Truth:
+        return Truth(self.value, _ALLOWED_UNITS * _UNIT * self.size)
+
+    def summed_to(self, shape: torch.Size) -> Truth:
+        value = self.value.sum_to_size(shape)
+        terms = self.value.numel() / max(value.numel(), 1)
+        return Truth(value, (_ALLOWED_UNITS + terms / 128) * _UNIT * self.size.sum_to_size(shape))
+
+
+def _activate(gate: Tensor, activation: str) -> tuple[_Term, _Term]:
+    """The activation and its derivative. The error of a negative gate's exponential grows with the gate."""
+    g = gate.detach().double()
+    sigma, growth = g.sigmoid(), 1 + g.clamp(max=0).abs() / 16
+    a, extra = {"silu": (g * sigma, sigma), "sigmoid": (sigma, 0)}[activation]
+    return (
+        _Term(a, a.abs() * growth + _SMALLEST_ACTIVATION),
+        _Term(a * (-g).sigmoid() + extra, (a.abs() + extra) * growth + _SMALLEST_ACTIVATION),
+    )
+
+
+class _Standardized:
+    """xhat, and the way back from it. `is_exact` is false for an input that has fp32 errors of its own."""
+
+    def __init__(self, x: _Term, is_exact: bool, eps: float, subtract_mean: bool, group_size: int) -> None:
+        self._subtract_mean, self._group_size = subtract_mean, group_size
+        deviation = x.value - self._mean(x.value) if subtract_mean else x.value
+        self._rstd = rstd = (self._mean(deviation.square()) + eps).rsqrt()
+        xhat = deviation * rstd
+        self._rstd_size = 0 if is_exact else rstd * self._mean(xhat.abs() * x.size)  # relative to rstd
+        reach = xhat.abs() if is_exact else rstd * x.size + xhat.abs() * self._rstd_size
+        self.xhat = _Term(xhat, reach + rstd * self._mean(x.size) if subtract_mean else reach)
+
+    def _mean(self, tensor: Tensor) -> Tensor:
+        groups = tensor.unflatten(-1, (-1, self._group_size))
+        return groups.mean(-1, keepdim=True).expand_as(groups).flatten(-2)
+
+    def backward(self, q: _Term) -> _Term:
+        mean, (xhat, reach) = self._mean, self.xhat
+        dx = self._rstd * (q.value - xhat * mean(q.value * xhat) - (mean(q.value) if self._subtract_mean else 0))
+        size = q.size + mean(q.size) + reach * mean(q.size * xhat.abs()) + xhat.abs() * mean(q.size * reach)
+        return _Term(dx, self._rstd * size + dx.abs() * self._rstd_size)
+
+
+def _with_addend(norm: _Term, addend: Tensor, is_rounded_first: bool) -> Truth:
+    total = norm.plus(_Term.exact(addend)).truth()
+    if not is_rounded_first:
+        return total
+    return Truth(total.value, total.slack + _half_ulp(norm.value.abs(), addend.dtype), rounded_before=True)
 
 
 def truths(
@@ -39,37 +113,48 @@ def truths(
     zero_centered: bool = False,
     grad_output: Tensor | None = None,
     grad_residual_out: Tensor | None = None,
+    group_size: int | None = None,
+    gate: Tensor | None = None,
+    activation: str = "silu",
+    gate_first: bool = False,
+    addend: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    multiplier: Tensor | None = None,
+    branch: Tensor | None = None,
 ) -> dict[str, Truth]:
-    """Normalizes the last dimension. Returns output and, given its gradient, grad_input, grad_weight and grad_bias."""
+    """Normalizes the last dimension. Returns the output and, given its gradient, the operands' gradients by name.
 
-    def mean(tensor: Tensor) -> Tensor:
-        return tensor.mean(-1, keepdim=True)
-
-    def truth(value: Tensor, magnitude: Tensor, units: float = _ALLOWED_UNITS) -> Truth:
-        return Truth(value, units * _UNIT * magnitude)
-
-    x = input.detach().double()
-    scale = x.new_ones(()) if weight is None else weight.detach().double() + int(zero_centered)
-    shift = x.new_zeros(()) if bias is None else bias.detach().double()
-    deviation = x - mean(x) if subtract_mean else x
-    rstd = (mean(deviation.square()) + eps).rsqrt()
-    xhat = deviation * rstd
-    reach = xhat.abs() + rstd * mean(x.abs()) if subtract_mean else xhat.abs()
-    found = {"output": truth(xhat * scale + shift, scale.abs() * reach + shift.abs())}
+    After a residual add, `input` is the rounded sum, and `branch` is the tensor that `multiplier` multiplied.
+    `out_dtype` is the call's option, which matters only with an addend.
+    """
+    x = _Term.exact(input)
+    one = _Term.exact(input.new_ones(()))
+    a, slope = (one, one) if gate is None else _activate(gate, activation)
+    before, after = (a, one) if gate_first else (one, a)
+    factor = one if weight is None else _Term.exact(weight.double() + int(zero_centered))
+    norm = _Standardized(x.times(before), before is one, eps, subtract_mean, group_size or input.shape[-1])
+    y = norm.xhat.times(factor) if bias is None else norm.xhat.times(factor).plus(_Term.exact(bias))
+    if addend is None:
+        found = {"output": y.times(after).truth()}
+    else:
+        found = {"output": _with_addend(y, addend, input.dtype == addend.dtype == (out_dtype or input.dtype))}
     if grad_output is None:
         return found
 
-    dy = grad_output.detach().double()
-    extra = x.new_zeros(()) if grad_residual_out is None else grad_residual_out.detach().double()
-    q = dy * scale
-    dx = rstd * (q - xhat * mean(q * xhat) - (mean(q) if subtract_mean else 0))
-    magnitude = q.abs() + mean(q.abs()) + reach * mean((q * xhat).abs()) + xhat.abs() * mean(q.abs() * reach)
-    found["grad_input"] = truth(dx + extra, rstd * magnitude + extra.abs())
-
-    def total(tensor: Tensor) -> Tensor:
-        return tensor.reshape(-1, x.shape[-1]).sum(0)
-
-    units = _ALLOWED_UNITS + x.numel() / x.shape[-1] / 128
-    found["grad_weight"] = truth(total(dy * xhat), total(dy.abs() * reach), units)
-    found["grad_bias"] = truth(total(dy), total(dy.abs()), units)
+    incoming = _Term.exact(grad_output)
+    dy = incoming.times(after)
+    dx = norm.backward(dy.times(factor))
+    if grad_residual_out is not None:
+        dx = dx.plus(_Term.exact(grad_residual_out))
+    found["grad_input"] = dx.times(before if multiplier is None else _Term.exact(multiplier)).truth()
+    found["grad_weight"] = dy.times(norm.xhat).summed_to(input.shape[-1:] if weight is None else weight.shape)
+    found["grad_bias"] = dy.summed_to(input.shape[-1:] if bias is None else bias.shape)
+    if gate is not None:
+        found["grad_gate"] = (dx.times(x) if gate_first else incoming.times(y)).times(slope).truth()
+    if addend is not None:
+        found["grad_addend"] = Truth(incoming.value, torch.zeros_like(incoming.value))
+    if multiplier is not None:
+        found["grad_residual"] = dx.truth()
+        if branch is not None:
+            found["grad_multiplier"] = dx.times(_Term.exact(branch)).summed_to(multiplier.shape)
     return found

@@ -8,11 +8,14 @@ import torch
 
 import fused_norm
 from fused_norm import _accuracy
+from fused_norm._core import dropout
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 DTYPES = (F16, BF16, F32)
 NORMS = ("layer", "rms")
 EPS = 1e-5
+PARAMETERS = ("weight", "bias", "multiplier")
+OPERANDS = ("input", "residual", "gate", "addend", *PARAMETERS)
 
 
 def short(value):
@@ -34,6 +37,12 @@ class Case:
     residual: torch.Tensor | None = None
     grad_residual_out: torch.Tensor | None = None
     options: dict = field(default_factory=dict)
+    gate: torch.Tensor | None = None
+    addend: torch.Tensor | None = None
+    multiplier: torch.Tensor | None = None
+
+    def tensors(self, names=OPERANDS):
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def but(self, **changes):
         """A copy with other tensors or further options."""
@@ -41,47 +50,79 @@ class Case:
         return dataclasses.replace(self, **tensors, options={**self.options, **changes})
 
     def rows(self, index):
-        by_row = ("input", "grad_output", "residual", "grad_residual_out")
-        return self.but(**{name: getattr(self, name)[index] for name in by_row if getattr(self, name) is not None})
+        """The case for `input[index]`, where a parameter that varies has one row for each of the input's."""
+        by_row = self.tensors(("input", "grad_output", "residual", "grad_residual_out", "gate", "addend"))
+        by_row.update(
+            (name, parameter.expand(*self.input.shape[:-1], -1))
+            for name, parameter in self.tensors(PARAMETERS).items()
+            if parameter.dim() > 1
+        )
+        return self.but(**{name: tensor[index] for name, tensor in by_row.items()})
 
-    def run(self):
-        """Forward and backward. Returns each result by name."""
-        names = ("input", "residual", "weight", "bias")
-        leaves = {
-            name: getattr(self, name).detach().requires_grad_() for name in names if getattr(self, name) is not None
-        }
-        input, width = leaves["input"], self.input.shape[-1]
-        keywords = {"weight": leaves.get("weight"), "bias": leaves.get("bias"), "eps": EPS, **self.options}
-        if self.residual is None:
-            results = {"output": function(self.norm)(input, width, **keywords)}
-        else:
-            pair = function(self.norm, "add_{}_norm")(input, leaves["residual"], width, **keywords)
-            results = dict(zip(("output", "residual_out"), pair, strict=True))
-        incoming = [grad for grad in (self.grad_output, self.grad_residual_out) if grad is not None]
-        grads = torch.autograd.grad(list(results.values())[: len(incoming)], list(leaves.values()), incoming)
+    def forward(self, operands=None):
+        keywords = {"eps": EPS, **self.options, **(operands or self.tensors())}
+        input, width = keywords.pop("input"), self.input.shape[-1]
+        if self.gate is not None:
+            return {"output": function(self.norm, "gated_{}_norm")(input, keywords.pop("gate"), width, **keywords)}
+        if self.residual is None and self.multiplier is None:
+            return {"output": function(self.norm)(input, width, **keywords)}
+        pair = function(self.norm, "add_{}_norm")(input, keywords.pop("residual", None), width, **keywords)
+        return dict(zip(("output", "residual_out"), pair, strict=True))
+
+    def run(self, wanted=OPERANDS):
+        """Forward, and backward to the `wanted` operands. Returns each result by name."""
+        operands = {name: tensor.detach().requires_grad_(name in wanted) for name, tensor in self.tensors().items()}
+        results = self.forward(operands)
+        leaves = {name: tensor for name, tensor in operands.items() if name in wanted}
+        pairs = zip(results.values(), (self.grad_output, self.grad_residual_out), strict=False)
+        outputs, incoming = zip(*(pair for pair in pairs if pair[0].requires_grad and pair[1] is not None), strict=True)
+        grads = torch.autograd.grad(outputs, list(leaves.values()), incoming)
         results.update((f"grad_{name}", grad) for name, grad in zip(leaves, grads, strict=True))
         return {name: result.detach() for name, result in results.items()}
 
-    def truths(self, normalized):
-        return _accuracy.truths(
+    def truths(self, normalized, kept=1):
+        """`kept` is dropout's factor for each element."""
+        options = ("zero_centered", "group_size", "activation", "gate_first", "out_dtype")
+        found = _accuracy.truths(
             normalized,
             self.weight,
             self.bias,
             self.options.get("eps", EPS),
             subtract_mean=self.norm == "layer",
-            zero_centered=self.options.get("zero_centered", False),
             grad_output=self.grad_output,
             grad_residual_out=self.grad_residual_out,
+            branch=None if self.multiplier is None else self.input.double() * kept,
+            **self.tensors(("gate", "addend", "multiplier")),
+            **{name: self.options[name] for name in options if name in self.options},
         )
+        if "grad_input" in found:
+            undropped = found["grad_input"]
+            found.setdefault("grad_residual", undropped)
+            found["grad_input"] = _accuracy.Truth(undropped.value * kept, undropped.slack * kept)
+        return found
 
-    def check(self):
-        results, normalized = self.run(), self.input
+    def residual_sum(self, kept=1):
+        total, dtype = self.input.float() * kept, self.input.dtype
+        if self.multiplier is not None:
+            total = total * self.multiplier.float()
         if self.residual is not None:
-            dtype = self.options.get("residual_dtype") or torch.promote_types(self.input.dtype, self.residual.dtype)
-            normalized = (self.input.float() + self.residual.float()).to(dtype)
-            assert_same_bits(results["residual_out"], normalized)
-        truths = self.truths(normalized)
-        truths["grad_residual"] = truths["grad_input"]
+            total, dtype = total + self.residual.float(), torch.promote_types(dtype, self.residual.dtype)
+        return total.to(self.options.get("residual_dtype") or dtype)
+
+    def _next_dropout(self):
+        """The factors that the next call will draw."""
+        if not (p := self.options.get("dropout_p")):
+            return 1
+        with torch.random.fork_rng([self.input.device] if self.input.is_cuda else []):
+            return dropout.multipliers(dropout.draw_seed(self.input), self.input.float(), 1, p)
+
+    def check(self, wanted=OPERANDS):
+        kept = self._next_dropout()
+        results, normalized = self.run(wanted), self.input
+        if "residual_out" in results:
+            normalized = self.residual_sum(kept)
+            assert_same_bits(results["residual_out"], normalized, "residual_out")
+        truths = self.truths(normalized, kept)
         assert results["output"].dtype == self.grad_output.dtype
         for name, result in results.items():
             if name != "residual_out":
@@ -93,24 +134,45 @@ class Case:
 
 
 def make_case(
-    backend, norm, shape, dtype=BF16, *, parameters=None, residual=None, bias=None, mean=0.5, **options
+    backend,
+    norm,
+    shape,
+    dtype=BF16,
+    *,
+    parameters=None,
+    residual=None,
+    gate=None,
+    addend=None,
+    weight=True,
+    bias=None,
+    multiplier=False,
+    mean=0.5,
+    **options,
 ) -> Case:
-    """`parameters` and `residual` are dtypes. LayerNorm has a bias by default. The mean exposes unmasked padding."""
+    """`parameters`, `residual`, `gate` and `addend` are dtypes. The mean exposes unmasked padding.
+
+    `weight`, `bias` and `multiplier` are each a shape, True for one row, or False. LayerNorm has a bias by default.
+    """
 
     def random(shape, dtype, mean=0.0, spread=1.0):
         return (mean + spread * torch.randn(shape)).to(dtype).to(backend.device)
 
-    sum_dtype = residual and (options.get("residual_dtype") or torch.promote_types(dtype, residual))
-    has_bias = norm == "layer" if bias is None else bias
+    def parameter(given, *distribution):
+        return random(shape[-1:] if given is True else given, parameters or dtype, *distribution) if given else None
+
+    sum_dtype = options.get("residual_dtype") or torch.promote_types(dtype, residual or dtype)
     return Case(
         norm,
         input=random(shape, dtype, mean),
-        weight=random(shape[-1:], parameters or dtype, 1.0, 0.3),
-        bias=random(shape[-1:], parameters or dtype) if has_bias else None,
-        grad_output=random(shape, options.get("out_dtype") or dtype, 0.25),
+        weight=parameter(weight, 1.0, 0.3),
+        bias=parameter(norm == "layer" if bias is None else bias),
+        grad_output=random(shape, options.get("out_dtype") or torch.promote_types(dtype, addend or dtype), 0.25),
         residual=residual and random(shape, residual),
-        grad_residual_out=residual and random(shape, sum_dtype),
+        grad_residual_out=random(shape, sum_dtype) if residual or multiplier else None,
         options=options,
+        gate=gate and random(shape, gate, 0.25, 2.0),
+        addend=addend and random(shape, addend),
+        multiplier=parameter(multiplier, 0.5),
     )
 
 
@@ -120,7 +182,7 @@ def assert_same_bits(result, expected, name="the result"):
     assert torch.equal(ours, theirs), f"{name} differs in {int((ours != theirs).sum())} of {ours.numel()} bytes"
 
 
-BY_ROW = ("output", "residual_out", "grad_input", "grad_residual")
+BY_ROW = ("output", "residual_out", "grad_input", "grad_residual", "grad_gate", "grad_addend")
 
 
 def assert_same_results(results, expected, names=None):

@@ -104,7 +104,7 @@ def test_in_place_operands_may_interleave(backend):
 def test_zero_rows(backend, norm, shape):
     case = make_case(backend, norm, shape, residual=BF16, bias=True)
     results = case.run()
-    assert all(results[name].shape == shape for name in BY_ROW)
+    assert all(results[name].shape == shape for name in results.keys() & BY_ROW)
     for name in ("grad_weight", "grad_bias"):  # zeros and not None, so that ranks stay in step
         assert_same_bits(results[name], torch.zeros_like(case.weight))
     assert function(norm, "{}_norm_fp8")(case.input, shape[-1])[1].shape == (*shape[:-1], 1)
