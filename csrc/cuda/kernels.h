@@ -6,23 +6,33 @@ namespace fused_norm::cuda {
 
 // What the plan asks of a kernel, beyond the call's own arguments.
 struct Needs {
-  int pack;          // 8, 4 or 1 elements
-  bool one_shot;     // forward without a loop
-  bool relaunches;   // slices meet in the workspace, between launches
-  bool simple_rows;  // one 32-bit multiplication finds a row in every tensor, which is all that a lean loop can do
+  int pack;               // 8, 4 or 1 elements
+  bool one_shot;          // forward without a loop
+  bool relaunches;        // slices meet in the workspace, between launches
+  bool simple_rows;       // one 32-bit multiplication finds a row in every tensor, which is all that a lean loop can do
+  bool loads_parameters;  // a loop would have to load a parameter for each row
 };
 
-using Kernel = const void*;
+struct Kernel {
+  const void* function = nullptr;
+  bool is_lean_loop = false;
+  bool stages_weight = false;  // in forward, which otherwise keeps it in registers
+  explicit operator bool() const { return function; }
+};
 
-// Each is one list of instances, in a source file of its own so that they compile side by side. It returns
-// null if none of them takes the call.
+// Each is one list of instances, in a source file of its own so that they compile side by side. It returns no kernel if
+// none of them takes the call.
 Kernel plain_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel add_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel general_forward_kernel(const ForwardArgs& args, Needs needs);
+Kernel modulated_forward_kernel(const ForwardArgs& args, Needs needs);
+Kernel gated_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel fp8_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel lean_backward_kernel(const BackwardArgs& args, Needs needs);
 Kernel general_backward_kernel(const BackwardArgs& args, Needs needs);
+Kernel by_row_backward_kernel(const BackwardArgs& args, Needs needs);
+Kernel fused_backward_kernel(const BackwardArgs& args, Needs needs);
 
-Kernel finalize_kernel();
+const void* finalize_kernel();
 
 }  // namespace fused_norm::cuda

@@ -1,6 +1,7 @@
 // From a checked call to its launches.
 #include <algorithm>
 #include <initializer_list>
+#include <utility>
 
 #include "cuda/backend.h"
 #include "cuda/runtime.h"
@@ -9,9 +10,9 @@
 namespace fused_norm::cuda {
 namespace {
 
-using Tensors = std::initializer_list<const Rows*>;
+using Tensors = std::initializer_list<Rows*>;
 
-int bytes_per_column(Tensors tensors) {
+int bytes_per_column(std::initializer_list<const Rows*> tensors) {
   int bits = 0;
   for (const Rows* rows : tensors) bits += rows->data ? bits_of(rows->dtype) : 0;
   return bits / 8;
@@ -19,48 +20,65 @@ int bytes_per_column(Tensors tensors) {
 
 // The elements that fill one access of the widest dtype, or fewer if they do not divide the width. Taking a smaller
 // pack for a misaligned tensor would let an address change the bits, so that is refused and the caller copies it.
-int choose_pack(const Problem& problem, Tensors tensors) {
+int choose_pack(int width, Tensors tensors, std::initializer_list<const Parameter*> parameters) {
   const auto is_fp32 = [](const Rows* rows) { return rows->data && rows->dtype == DType::kFloat32; };
-  if (problem.width % 4) return 1;
-  const int pack = problem.width % 8 || std::any_of(tensors.begin(), tensors.end(), is_fp32) ? 4 : 8;
-  const auto require_aligned = [&](const void* data, int64_t strides, DType dtype) {
-    const int access = std::min(kAccessBytes, pack * bits_of(dtype) / 8);
-    if ((reinterpret_cast<uintptr_t>(data) | strides) & (access - 1))
+  if (width % 4) return 1;
+  const int pack = width % 8 || std::any_of(tensors.begin(), tensors.end(), is_fp32) ? 4 : 8;
+  const auto require_aligned = [&](const Rows& rows) {
+    const int access = std::min(kAccessBytes, pack * bits_of(rows.dtype) / 8);
+    if ((reinterpret_cast<uintptr_t>(rows.data) | rows.stride | rows.jump) & (access - 1))
       throw Refusal("a tensor is not aligned to 16 bytes");
   };
-  for (const Rows* rows : tensors) require_aligned(rows->data, rows->stride | rows->jump, rows->dtype);
-  for (const Parameter* vector : {&problem.weight, &problem.bias}) require_aligned(vector->data, 0, vector->dtype);
+  for (const Rows* rows : tensors) require_aligned(*rows);
+  for (const Parameter* parameter : parameters)
+    if (!parameter->is_scalar) require_aligned(*parameter);
   return pack;
 }
 
-bool has_simple_rows(const Problem& problem, Tensors tensors) {
-  const auto is_simple = [](const Rows* rows) { return !rows->inner_rows && rows->stride <= UINT32_MAX; };
-  return problem.rows <= INT32_MAX && std::all_of(tensors.begin(), tensors.end(), is_simple);
+bool is_fused(const BackwardArgs& args) { return args.gate.data || args.multiplier.data; }
+
+// The loops of the instances for fusions have no registers for a wider index.
+void require_32_bit_rows(const Problem& problem) {
+  if (problem.rows > INT32_MAX)
+    throw Refusal("with a gate, a multiplier, an addend or parameters for each row, there must be under 2**31 rows");
+}
+
+// From the first of the lists that has one.
+template <typename Args>
+Kernel first_kernel(const Args& args, Needs needs, std::initializer_list<Kernel (*)(const Args&, Needs)> lists) {
+  for (const auto list : lists)
+    if (const Kernel kernel = list(args, needs)) return kernel;
+  return {};
 }
 
 Kernel find_kernel(const ForwardArgs& args, Needs needs) {
   if (args.output.dtype == DType::kFloat8) return fp8_forward_kernel(args, needs);
-  const Kernel lean = args.residual_out.data ? add_forward_kernel(args, needs) : plain_forward_kernel(args, needs);
-  return lean ? lean : general_forward_kernel(args, needs);
+  const auto lean = args.residual_out.data ? add_forward_kernel : plain_forward_kernel;
+  return first_kernel(args, needs, {lean, general_forward_kernel, modulated_forward_kernel, gated_forward_kernel});
 }
 
 Kernel find_kernel(const BackwardArgs& args, Needs needs) {
-  const Kernel lean = lean_backward_kernel(args, needs);
-  return lean ? lean : general_backward_kernel(args, needs);
+  if (is_fused(args)) return fused_backward_kernel(args, needs);
+  return first_kernel(args, needs, {lean_backward_kernel, general_backward_kernel, by_row_backward_kernel});
 }
 
 // The forward or the backward kernel, planned for one call.
 class RowKernel {
  public:
+  // `tensors` are the rows of the launch to come, and `plan` is `plan_row`'s.
   template <typename Args>
-  RowKernel(const Args& args, const Demand& demand, bool simple_rows, const Device& device, const Tuning& tuning)
-      : device_(device), tuning_(tuning), rows_(args.rows), plan_(plan_row(args.width, demand, device.info(), tuning)) {
-    if (plan_for(args, demand, simple_rows)) return;
+  RowKernel(const Args& args, Tensors tensors, const Plan& plan, const Demand& demand, bool loads_parameters,
+            const Device& device, const Tuning& tuning)
+      : device_(device), tuning_(tuning), tensors_(tensors), rows_(args.rows), plan_(plan) {
+    const auto is_simple = [&](const Rows* rows) { return plan.layout.segments.are_simple_in(*rows); };
+    const bool simple_rows = rows_ <= INT32_MAX && std::all_of(tensors.begin(), tensors.end(), is_simple);
+    const Needs needs{demand.pack, false, false, simple_rows, loads_parameters};
+    if (plan_for(args, demand, needs)) return;
     plan_.geometry.cluster = false;  // a part of a card may have no room for one; separate launches give the same bits
-    plan_for(args, demand, simple_rows);
+    plan_for(args, demand, needs);
   }
 
-  int blocks() const { return plan_.geometry.blocks_x; }
+  const Geometry& geometry() const { return plan_.geometry; }
 
   // The workspace in which slices meet, for a kernel that reduces each row `reductions` times.
   int64_t partial_floats(int reductions) const {
@@ -73,10 +91,12 @@ class RowKernel {
     Layout& layout = launch.layout = plan_.layout;
     layout.cluster = plan_.geometry.cluster;
     layout.partials = partial_floats(reductions) ? partials : nullptr;
+    if (kernel_.is_lean_loop)
+      for (Rows* rows : tensors_) *rows = layout.segments.recast(*rows);
     do {
       layout.last_launch = !layout.partials || layout.finished_reductions == reductions;
       layout.has_dependent = has_dependent || !layout.last_launch;
-      device_.launch(function_, plan_.geometry, &launch, stream, tuning_);
+      device_.launch(kernel_.function, plan_.geometry, &launch, stream, tuning_);
       ++layout.finished_reductions;
     } while (!layout.last_launch);
   }
@@ -86,62 +106,93 @@ class RowKernel {
 
   // Returns false if the device cannot place the cluster.
   template <typename Args>
-  bool plan_for(const Args& args, const Demand& demand, bool simple_rows) {
+  bool plan_for(const Args& args, Demand demand, Needs needs) {
     const DeviceInfo& info = device_.info();
-    const bool one_shot = !demand.backward && takes_one_shot(plan_, args, info, tuning_);
-    function_ = find_kernel(args, {demand.pack, one_shot, relaunches(), simple_rows});
-    if (one_shot) {
+    needs.relaunches = relaunches();
+    needs.one_shot = !demand.backward && takes_one_shot(plan_, args, info, tuning_);
+    kernel_ = find_kernel(args, needs);
+    if (!kernel_) {  // no loop has both quantized output and parameters that vary by row
+      needs.one_shot = true;
+      kernel_ = find_kernel(args, needs);
+    }
+    if (!kernel_) throw std::logic_error("fused_norm has no kernel for this call");
+    if (needs.one_shot) {
       plan_one_shot(plan_, rows_, info, tuning_);
-      return !plan_.geometry.cluster || device_.resident(function_, plan_.geometry) > 0;
+      return !plan_.geometry.cluster || device_.resident(kernel_.function, plan_.geometry) > 0;
     }
     // The grid sets the order of the parameter gradients' sums. Backward takes the grid of the instance for simple
     // rows, so that strides change no bit of those either.
-    const Kernel model =
-        demand.backward && !simple_rows ? find_kernel(args, {demand.pack, false, relaunches(), true}) : function_;
-    device_.load(function_);
-    plan_block(plan_, rows_, device_.load(model), demand, info, tuning_);
-    const int resident = device_.resident(model, plan_.geometry);
+    Kernel model = kernel_;
+    if (demand.backward && !std::exchange(needs.simple_rows, true)) model = find_kernel(args, needs);
+    device_.load(kernel_.function);
+    plan_.layout.stages_weight = kernel_.stages_weight && try_to_stage(args.weight, plan_, demand, info);
+    plan_block(plan_, rows_, device_.load(model.function), demand, info, tuning_);
+    const int resident = device_.resident(model.function, plan_.geometry);
     if (resident > 0) plan_grid(plan_, args, demand.backward, resident, tuning_);
     return resident > 0;
   }
 
   const Device& device_;
   Tuning tuning_;
+  Tensors tensors_;
   int64_t rows_;
   Plan plan_;
-  Kernel function_ = nullptr;
+  Kernel kernel_;
 };
 
-void finalize(const BackwardLaunch& done, int partial_rows, const Device& device, uintptr_t stream,
-              const Tuning& tuning) {
-  const ColumnSum all[] = {{done.weight_partials, done.args.grad_weight}, {done.bias_partials, done.args.grad_bias}};
-  static_assert(std::size(all) == kMaxColumnSums, "the launch has room for every parameter");
-  FinalizeLaunch launch{{}, partial_rows, done.args.width};
+// What backward's blocks leave for `finalize` to add up. Its `partials` are for the caller to place.
+ColumnSum column_sum(const Parameter& gradient, const Problem& problem, const Geometry& backward) {
+  if (!gradient.data || gradient.by_row()) return {};
+  const int64_t sets = gradient.varies == Varies::kBySet ? problem.sets.count : 1;
+  const int64_t rows = backward.blocks_x / sets * (gradient.is_scalar ? backward.threads_y : 1);
+  return {nullptr, sets * (gradient.is_scalar ? 1 : problem.width), rows, gradient.dtype, gradient.data};
+}
+
+void finalize(const FinalizeLaunch& all, const Device& device, uintptr_t stream, const Tuning& tuning) {
+  FinalizeLaunch launch{};
   int count = 0;
-  for (const ColumnSum& sum : all)
-    if (sum.result.data) launch.sums[count++] = sum;
+  int64_t rows = 1, columns = 0;
+  for (const ColumnSum& sum : all.sums) {
+    if (sum.result) launch.sums[count++] = sum;
+    rows = std::max(rows, sum.rows);
+    columns = std::max(columns, sum.columns);
+  }
   if (count == 0) return;
-  const int block_rows = std::clamp((partial_rows + kFinalizeLoads - 1) / kFinalizeLoads, 1, kFinalizeRows);
-  const Geometry geometry{(launch.width + kWarp - 1) / kWarp, count, kWarp, block_rows, 0, false};
+  const int block_rows = static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(rows, kFinalizeLoads), kFinalizeRows));
+  const Geometry geometry{static_cast<int>(ceil_div<int64_t>(columns, kWarp)), count, kWarp, block_rows, 0, false};
   device.launch(finalize_kernel(), geometry, &launch, stream, tuning);
+}
+
+FinalizeLaunch column_sums(const BackwardArgs& args, const Geometry& backward) {
+  return {{column_sum(args.grad_weight, args, backward), column_sum(args.grad_bias, args, backward),
+           column_sum(args.grad_multiplier, args, backward)}};
 }
 
 }  // namespace
 
-int64_t run(const ForwardArgs& args, Workspace workspace, int ordinal, uintptr_t stream) {
-  const Tensors tensors = {&args.input, &args.residual, &args.output, &args.residual_out};
-  const int pack = choose_pack(args, tensors);
+int64_t run(const ForwardArgs& given, Workspace workspace, int ordinal, uintptr_t stream) {
+  const Tuning tuning = current_tuning();
+  const Device device(ordinal);
+  const Rows& second = given.gate.data ? given.gate : given.addend.data ? given.addend : given.residual;
+  const bool parameters_vary = given.weight.varies != Varies::kNever || given.bias.varies != Varies::kNever;
+  ForwardLaunch launch{given, {}, second, stages_bias(given), parameters_vary};
+  ForwardArgs& args = launch.args;
+  const Tensors tensors = {&args.input, &launch.second, &args.output, &args.residual_out};
+  const int pack = choose_pack(args.width, tensors, {&args.weight, &args.bias, &args.multiplier});
   // Room is kept for a residual even without one, so that the fused and the unfused add share slices and so bits.
-  const int streamed = bytes_per_column({&args.input, &args.residual});
+  const int streamed = bytes_per_column({&args.input, &second});
   const int reserved = std::max(
       {streamed, bytes_per_column({&args.input, &args.input}), bytes_per_column({&args.input, &args.residual_out})});
-  const Demand demand{pack, forward_elements(pack), stages_bias(args), streamed, reserved, false};
+  Demand demand{pack, forward_elements(pack), launch.has_bias, streamed, reserved, false};
+  Plan plan = plan_row(args, demand, device.info(), tuning);
+  plan.layout.stages_multiplier = args.multiplier.data && try_to_stage(args.multiplier, plan, demand, device.info());
+  const bool loads_parameters =
+      args.weight.by_row() || args.bias.by_row() || (args.multiplier.data && !plan.layout.stages_multiplier);
+  if (loads_parameters || args.multiplier.data || args.gate.data || args.addend.data) require_32_bit_rows(args);
 
-  const Device device(ordinal);
-  const RowKernel planned(args, demand, has_simple_rows(args, tensors), device, current_tuning());
+  const RowKernel planned(args, tensors, plan, demand, loads_parameters, device, tuning);
   const int reductions = args.row_scales ? 2 : 1;
   if (const int64_t needed = planned.partial_floats(reductions); needed > workspace.floats) return needed;
-  ForwardLaunch launch{args, {}};
   planned.launch(launch, reductions, workspace.data, false, stream);
   return 0;
 }
@@ -149,35 +200,51 @@ int64_t run(const ForwardArgs& args, Workspace workspace, int ordinal, uintptr_t
 int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr_t stream) {
   const Tuning tuning = current_tuning();
   const Device device(ordinal);
-  BackwardLaunch launch{given, {}, nullptr, nullptr};
-  BackwardArgs& args = launch.args;
-  if (args.rows == 0) {
-    finalize(launch, 0, device, stream, tuning);
+  if (given.rows == 0) {
+    finalize(column_sums(given, {}), device, stream, tuning);
     return 0;
   }
-  // Without dropout the two gradients are equal. If only the residual's is wanted, it takes the place of the input's,
+  const bool needs_row_gradient = given.grad_input.data || given.grad_residual.data || given.grad_multiplier.data ||
+                                  (given.grad_gate.data && given.gate.first);
+  BackwardLaunch launch{given, {}, nullptr, nullptr, nullptr, needs_row_gradient};
+  BackwardArgs& args = launch.args;
+  // With a plain sum the two gradients are equal. If only the residual's is wanted, it takes the place of the input's,
   // which the lean instances always store.
-  if (!args.grad_input.data && !args.dropout.seed) std::swap(args.grad_input, args.grad_residual);
+  if (!args.grad_input.data && !args.dropout.seed && !args.multiplier.data)
+    std::swap(args.grad_input, args.grad_residual);
 
-  const Tensors tensors = {&args.grad_output, &args.grad_residual_out, &args.saved, &args.grad_input,
-                           &args.grad_residual};
-  const int pack = choose_pack(args, tensors);
-  const int streamed = bytes_per_column({&args.grad_output, &args.saved, &args.grad_residual_out});
-  const Demand demand{pack, kBackwardElements, args.bias.data ? 2 : 1, streamed, streamed, true};
-  const RowKernel planned(args, demand, has_simple_rows(args, tensors), device, tuning);
+  const Tensors tensors = {&args.grad_output, &args.grad_residual_out, &args.saved,         &args.gate,
+                           &args.input,       &args.grad_input,        &args.grad_residual, &args.grad_gate};
+  const int pack = choose_pack(
+      args.width, tensors,
+      {&args.weight, &args.bias, &args.multiplier, &args.grad_weight, &args.grad_bias, &args.grad_multiplier});
+  // Room is kept for the input of a multiplier, so that the slices do not depend on whether its gradient is wanted.
+  const int always_streamed = bytes_per_column({&args.grad_output, &args.saved, &args.grad_residual_out, &args.gate});
+  const int streamed = always_streamed + bytes_per_column({&args.input});
+  const int reserved = always_streamed + (args.multiplier.data ? kAccessBytes / std::max(pack, 4) : 0);
+  const int parameters = args.bias.data || args.multiplier.data ? 2 : 1;
+  const Demand demand{pack, is_fused(args) ? kFusedBackwardElements : kBackwardElements, parameters, streamed, reserved,
+                      true};
+  const bool loads_parameters =
+      args.weight.by_row() || args.bias.by_row() || args.multiplier.by_row() || args.grad_bias.by_row();
+  if (loads_parameters || is_fused(args)) require_32_bit_rows(args);
+  const RowKernel planned(args, tensors, plan_row(args, demand, device.info(), tuning), demand, loads_parameters,
+                          device, tuning);
 
-  const int reductions = args.grad_input.data || args.grad_residual.data;
+  const int reductions = needs_row_gradient + (args.grad_multiplier.data && args.multiplier.is_scalar);
   int64_t needed = planned.partial_floats(reductions);
-  const auto reserve = [&](const Parameter& result) {
-    const int64_t start = needed;
-    if (result.data) needed += int64_t{planned.blocks()} * args.width;
-    return result.data && needed <= workspace.floats ? workspace.data + start : nullptr;
+  FinalizeLaunch last = column_sums(args, planned.geometry());
+  const auto reserve = [&](ColumnSum& sum) {
+    const int64_t start = std::exchange(needed, needed + sum.rows * sum.columns);
+    return sum.partials = sum.result && needed <= workspace.floats ? workspace.data + start : nullptr;
   };
-  launch.weight_partials = reserve(args.grad_weight);
-  launch.bias_partials = reserve(args.grad_bias);
+  launch.weight_partials = reserve(last.sums[0]);
+  launch.bias_partials = reserve(last.sums[1]);
+  launch.multiplier_partials = reserve(last.sums[2]);
   if (needed > workspace.floats) return needed;
-  planned.launch(launch, reductions, workspace.data, launch.weight_partials || launch.bias_partials, stream);
-  finalize(launch, planned.blocks(), device, stream, tuning);
+  const bool has_dependent = launch.weight_partials || launch.bias_partials || launch.multiplier_partials;
+  planned.launch(launch, reductions, workspace.data, has_dependent, stream);
+  finalize(last, device, stream, tuning);
   return 0;
 }
 

@@ -6,7 +6,7 @@
 // A looping kernel's dynamic shared memory holds the parameters that it stages, and from `ring_offset` on `depth`
 // stages of rows that are on their way in. The one-shot kernel has none.
 #pragma once
-#include "args.h"
+#include "cuda/segments.h"
 
 namespace fused_norm::cuda {
 
@@ -22,9 +22,15 @@ constexpr int kSlotLanes = 8;             // threads whose 16-byte accesses cove
 constexpr int kStaticSharedBytes = 2048;  // the most that a kernel declares
 constexpr int kPartialFloats = 4;         // of one slice's share of a row's reduction
 
+template <typename T>
+FUSED_NORM_HOST_DEVICE constexpr T ceil_div(T n, T divisor) {
+  return (n + divisor - 1) / divisor;
+}
+
 // The elements of a row that one thread holds. A pack of 1 needs a register for each address, and so gets fewer.
 constexpr int forward_elements(int pack) { return pack > 1 ? 32 : 16; }
 constexpr int kBackwardElements = 16;
+constexpr int kFusedBackwardElements = 8;  // with a gate or a multiplier, which need the registers
 
 // LayerNorm without a bias adds zeros, so that it needs no instance of its own.
 inline bool stages_bias(const ForwardArgs& args) { return args.norm == Norm::kLayer || args.bias.data; }
@@ -38,7 +44,12 @@ struct Layout {
 
   int depth;
   uint32_t ring_offset, stage_bytes;
-  uint32_t row_step;  // the rows of the whole grid: a looping block takes blockDim.y of every so many
+  Segments segments;
+  uint32_t row_step;  // the rows of all of a segment's blocks: each takes blockDim.y of every so many
+
+  // Forward's slices leave no room for these, so that they change no bit. Where there is none all the same, or they
+  // vary by row, a loop loads them for each row.
+  bool stages_multiplier, stages_weight;
 
   bool cluster;  // the slices of a row are one
 
@@ -53,24 +64,31 @@ struct Layout {
 struct ForwardLaunch {
   ForwardArgs args;
   Layout layout;
+  Rows second;           // whichever of the residual, the gate and the addend the call has
+  bool has_bias;         // as `stages_bias` says
+  bool parameters_vary;  // the weight or the bias does
 };
 
 struct BackwardLaunch {
   BackwardArgs args;
   Layout layout;
-  float *weight_partials, *bias_partials;  // a row for each blockIdx.x; null if that gradient is not wanted
+  // A row for each blockIdx.x, or for a scalar multiplier a float for each threadIdx.y and blockIdx.x. Null if that
+  // gradient is not wanted, or varies by row.
+  float *weight_partials, *bias_partials, *multiplier_partials;
+  bool needs_row_gradient;  // that of the normalized row, for which it has to reduce along the row
 };
 
-// A parameter's gradient, and the partial rows that add up to it.
+// A parameter's gradient, and the partial rows that add up to it. If it varies by set, the sets' rows lie side by side.
 struct ColumnSum {
-  const float* partials;
-  Parameter result;
+  float* partials;
+  int64_t columns, rows;
+  DType dtype;
+  char* result;
 };
 
-constexpr int kMaxColumnSums = 2;
+constexpr int kMaxColumnSums = 3;
 struct FinalizeLaunch {
   ColumnSum sums[kMaxColumnSums];  // one for each blockIdx.y
-  int partial_rows, width;
 };
 constexpr int kFinalizeRows = 32;   // the most blockDim.y; blockDim.x is a warp
 constexpr int kFinalizeLoads = 16;  // that a thread has in flight

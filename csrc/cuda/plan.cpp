@@ -8,11 +8,8 @@ namespace {
 constexpr int kQuarters = 4, kRegistersPerQuarter = 16384;          // of an SM; a warp's registers lie in one
 constexpr int kSharedPerBlockOverhead = kStaticSharedBytes + 1024;  // the driver keeps 1 KB of each block's
 constexpr int kFloatBytes = sizeof(float);
+constexpr int kShortestSegment = 8;  // rows; with fewer, a loop would spend its time on staging parameters (estimated)
 
-template <typename T>
-constexpr T ceil_div(T n, T divisor) {
-  return (n + divisor - 1) / divisor;
-}
 constexpr int round_up(int n, int multiple) { return ceil_div(n, multiple) * multiple; }
 
 int power_of_two_at_least(int n) {
@@ -116,10 +113,18 @@ void deepen_ring(Plan& plan, int registers, const Demand& demand, const DeviceIn
   }
 }
 
+// The blocks of each segment: as many as are resident with those of the others, or a few more if the last wave would
+// otherwise leave too much of the device idle.
+int64_t count_segment_blocks(int64_t segments, int64_t resident) {
+  int64_t blocks = std::max<int64_t>(resident / segments, 1);
+  while (4 * blocks * segments < 3 * ceil_div(blocks * segments, resident) * resident) ++blocks;
+  return blocks;
+}
+
 }  // namespace
 
-Plan plan_row(int width, const Demand& demand, const DeviceInfo& device, const Tuning& tuning) {
-  const int per_warp = kWarp * demand.elements;
+Plan plan_row(const Problem& problem, const Demand& demand, const DeviceInfo& device, const Tuning& tuning) {
+  const int width = problem.width, per_warp = kWarp * demand.elements;
   const int slice_warps = count_slice_warps(ceil_div(width, per_warp), demand, device, tuning);
   const int slices = ceil_div(width, slice_warps * per_warp);
 
@@ -132,12 +137,28 @@ Plan plan_row(int width, const Demand& demand, const DeviceInfo& device, const T
   plan.layout.inverse_width = 1.f / static_cast<float>(width);
   plan.layout.subwarp_lanes = std::min(threads & -threads, kWarp);
   plan.layout.subwarps = threads / plan.layout.subwarp_lanes;
+  plan.layout.segments = Segments(problem);
   return plan;
+}
+
+bool try_to_stage(const Parameter& parameter, const Plan& plan, Demand& demand, const DeviceInfo& device) {
+  if (parameter.by_row()) return false;
+  Plan smallest = plan;
+  smallest.geometry.threads_y = smallest.layout.depth = 1;
+  ++demand.parameters;
+  size_shared(smallest, demand, device);
+  if (fits(smallest, device)) return true;
+  --demand.parameters;
+  return false;
 }
 
 bool takes_one_shot(const Plan& plan, const Problem& problem, const DeviceInfo& device, const Tuning& tuning) {
   const int64_t threads = problem.rows * plan.geometry.threads_x * plan.geometry.blocks_y;
-  if (problem.schedule == Schedule::kAuto) return threads <= int64_t{tuning.one_shot_threads} * device.sm_count;
+  if (problem.schedule == Schedule::kAuto) {
+    const Segments& segments = plan.layout.segments;
+    const bool has_short_segments = segments.count > 1 && segments.rows < kShortestSegment;
+    return has_short_segments || threads <= int64_t{tuning.one_shot_threads} * device.sm_count;
+  }
   const int64_t blocks = problem.rows / count_block_rows(plan, tuning.forward_threads, problem.rows, device);
   return problem.schedule == Schedule::kNonPersistent && blocks < INT32_MAX;
 }
@@ -151,6 +172,9 @@ void plan_block(Plan& plan, int64_t rows, int registers, const Demand& demand, c
                 const Tuning& tuning) {
   plan.layout.depth = 1;
   int threads = demand.backward ? tuning.backward_threads : tuning.forward_threads;
+  if (const Segments& segments = plan.layout.segments; segments.count > 1)
+    threads =
+        static_cast<int>(std::min<int64_t>(threads, std::max<int64_t>(segments.rows * plan.geometry.threads_x, kWarp)));
   do {
     plan.geometry.threads_y = count_block_rows(plan, threads, rows, device);
     size_shared(plan, demand, device);
@@ -161,18 +185,20 @@ void plan_block(Plan& plan, int64_t rows, int registers, const Demand& demand, c
 
 void plan_grid(Plan& plan, const Problem& problem, bool backward, int resident, const Tuning& tuning) {
   const int block_rows = plan.geometry.threads_y;
-  const int64_t iterations = ceil_div<int64_t>(problem.rows, block_rows);  // of all blocks together
-  int64_t blocks = std::min<int64_t>(iterations, resident);
+  const Segments& segments = plan.layout.segments;
+  const int64_t iterations = ceil_div<int64_t>(segments.rows, block_rows);  // of all of a segment's blocks together
+  const int64_t wave = count_segment_blocks(segments.count, resident);
+  int64_t blocks = std::min(iterations, wave);
   if (backward) {
     // A thread adds up its rows' parameter gradients one by one. With equal terms the error grows by 3/8 of a unit for
     // each, so this many keep it within the rule of docs/numerics.md. It binds only where few blocks are resident.
-    int64_t longest = 64 + problem.rows / 64;
+    int64_t longest = 64 + segments.rows / 64;
     if (problem.schedule == Schedule::kNonPersistent) longest = std::min<int64_t>(longest, tuning.backward_tile);
-    const int64_t whole_waves = ceil_div(iterations, longest * resident) * resident;
+    const int64_t whole_waves = ceil_div(iterations, longest * wave) * wave;
     const int64_t shortest = std::min<int64_t>(ceil_div(tuning.backward_min_rows, block_rows), longest);
     blocks = std::min({whole_waves, ceil_div(iterations, shortest), int64_t{kMaxRowStep / block_rows}});
   }
-  plan.geometry.blocks_x = static_cast<int>(blocks);
+  plan.geometry.blocks_x = static_cast<int>(blocks * segments.count);
   plan.layout.row_step = static_cast<uint32_t>(blocks * block_rows);
 }
 

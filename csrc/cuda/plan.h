@@ -50,7 +50,10 @@ struct Plan {
 };
 
 // The steps, in order. The first decides all that a row's bits depend on.
-Plan plan_row(int width, const Demand& demand, const DeviceInfo& device, const Tuning& tuning);
+Plan plan_row(const Problem& problem, const Demand& demand, const DeviceInfo& device, const Tuning& tuning);
+
+// Adds `parameter` to what a looping block stages, unless it varies by row or those slices leave no room for it.
+bool try_to_stage(const Parameter& parameter, const Plan& plan, Demand& demand, const DeviceInfo& device);
 
 // Whether a forward call takes the one-shot kernel. If so, `plan_one_shot` finishes its plan.
 bool takes_one_shot(const Plan& plan, const Problem& problem, const DeviceInfo& device, const Tuning& tuning);

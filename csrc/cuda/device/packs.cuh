@@ -65,6 +65,12 @@ struct Floats {
   float values[kSize];
   FUSED_NORM_DEVICE float& operator[](int i) { return values[i]; }
   FUSED_NORM_DEVICE float operator[](int i) const { return values[i]; }
+  FUSED_NORM_DEVICE void operator+=(const Floats& other) {
+    unrolled<kSize>([&](int i) { values[i] += other[i]; });
+  }
+  FUSED_NORM_DEVICE void operator*=(const Floats& other) {
+    unrolled<kSize>([&](int i) { values[i] *= other[i]; });
+  }
 };
 
 // The bytes of `count` elements, and the words that hold them. A lone element has the low bits of a word.
@@ -112,6 +118,27 @@ FUSED_NORM_DEVICE void round_to(DType dtype, Floats<kCount>& x) {
     ptx::Word words[words_in<F>(kCount)];
     encode<F, kCount>(words, x.values);
     decode<F, kCount>(x.values, words);
+  });
+}
+
+// One element of any dtype, if `on`. A load that is off gives 0.
+FUSED_NORM_DEVICE float load_element(const char* from, DType dtype, bool on) {
+  float value;
+  with_format<Any>(dtype, [&](auto format) {
+    using F = decltype(format);
+    ptx::Word word = 0;
+    ptx::load_global<bytes_in<F>(1)>(&word, from, on);
+    decode<F, 1>(&value, &word);
+  });
+  return value;
+}
+
+FUSED_NORM_DEVICE void store_element(char* to, DType dtype, float value, bool on) {
+  with_format<Any>(dtype, [&](auto format) {
+    using F = decltype(format);
+    ptx::Word word;
+    encode<F, 1>(&word, &value);
+    ptx::store_global<bytes_in<F>(1)>(to, &word, on);
   });
 }
 

@@ -46,6 +46,12 @@ FUSED_NORM_DEVICE float approximate_inverse(float value) {
   return value;
 }
 
+// Within 2 ulp, or 0 in place of a subnormal number.
+FUSED_NORM_DEVICE float approximate_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // Conversions. A pair has its first element in the low half.
 
 FUSED_NORM_DEVICE float2 from_bfloat16_pair(Word pair) {

@@ -9,12 +9,12 @@ FUSED_NORM_DEVICE uint32_t dynamic_shared() {
   return ptx::shared_address(dynamic_bytes);
 }
 
-FUSED_NORM_DEVICE uint32_t thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
+// A loop with `depth` stages, each with a row of every stream. A thread reads only what it copied, so no barrier is
+// needed. Without asynchronous copies (sm_75, and packs of 1) rows are only prefetched to L2, and then loaded directly.
+template <typename Traits>
+class Ring : public RowLoop<Traits> {
+  using Tile = typename Traits::Tile;
 
-// `depth` stages, each with a row of every stream. A thread reads only what it copied, so no barrier is needed.
-// Without asynchronous copies (sm_75, and packs of 1) rows are only prefetched to L2, and then loaded directly.
-template <typename Tile, typename Index>
-class Ring {
  public:
   static constexpr bool kStaged = Tile::kPack > 1 && ptx::kHasAsyncCopies;
 
@@ -22,7 +22,8 @@ class Ring {
   template <typename T>
   class Stream {
    public:
-    FUSED_NORM_DEVICE Stream(Ring& ring, const Rows& rows, const Tile& tile) : rows_(rows), columns_(rows, tile) {
+    FUSED_NORM_DEVICE Stream(Ring& ring, const Rows& rows, const Tile& tile)
+        : rows_(rows), columns_(rows, tile, ring.segment()) {
       with_size<T>(rows.dtype, [&](auto format) {
         // A warp's packs lie side by side, so no access has a bank conflict, and one address serves all of a thread's.
         constexpr int kBytes = bytes_in<decltype(format)>(Tile::kPack);
@@ -33,23 +34,24 @@ class Ring {
       slots_ = ptx::keep_in_register(slots_);
     }
 
-    // `tile` has no packs if there is no such row.
-    FUSED_NORM_DEVICE void fetch(const Ring& ring, Index row, const Tile& tile) const {
+    FUSED_NORM_DEVICE void fetch(const Ring& ring, Position<Traits> position, const Tile& columns) const {
+      const Tile tile = columns.only_if(position.exists);
       if constexpr (kStaged) {
         with_size<T>(rows_.dtype, [&](auto format) {
           using F = decltype(format);
-          char* const first = columns_.at(row);
+          char* const first = columns_.at(position);
           unrolled<Tile::kPacks>([&](int k) {
             ptx::copy_async<bytes_in<F>(Tile::kPack)>(slot<F>(ring, k), tile.template pack_address<F>(first, k),
                                                       tile.has(k));
           });
         });
       } else if (T::kBits && tile.has(0)) {
-        tile.prefetch(rows_.at(row), rows_.dtype);
+        tile.prefetch(rows_.at(position.row), rows_.dtype);
       }
     }
 
-    FUSED_NORM_DEVICE typename Tile::Values read(const Ring& ring, Index row, const Tile& tile) const {
+    // This iteration's row, or zeros if the thread has none.
+    FUSED_NORM_DEVICE typename Tile::Values read(const Ring& ring, const Tile& columns) const {
       if constexpr (kStaged) {
         typename Tile::Values x;
         with_format<T>(rows_.dtype, [&](auto format) {
@@ -61,7 +63,9 @@ class Ring {
         });
         return x;
       } else {
-        return tile.template load<T>(columns_.at(row), rows_.dtype).unpack(rows_.dtype);
+        const Position<Traits> position = ring.position();
+        const Tile tile = columns.only_if(position.exists);
+        return tile.template load<T>(columns_.at(position), rows_.dtype).unpack(rows_.dtype);
       }
     }
 
@@ -77,13 +81,13 @@ class Ring {
   };
 
   FUSED_NORM_DEVICE explicit Ring(const Layout& layout)
-      : layout_(layout), unused_(dynamic_shared() + layout.ring_offset) {}
+      : RowLoop<Traits>(layout), layout_(layout), unused_(dynamic_shared() + layout.ring_offset) {}
 
-  // Starts the first `depth` iterations' rows. `fetch(row)` must fetch that row of every stream.
+  // Starts the first `depth` iterations' rows. `fetch(position)` must fetch that row of every stream.
   template <typename Fetch>
-  FUSED_NORM_DEVICE void fill(const RowLoop<Index>& loop, Fetch fetch) {
+  FUSED_NORM_DEVICE void fill(Fetch fetch) {
 #pragma unroll 1
-    for (int ahead = 0; ahead < layout_.depth; ++ahead) start_row(loop.row(ahead), fetch);
+    for (int ahead = 0; ahead < layout_.depth; ++ahead) start_row(this->position(ahead), fetch);
   }
 
   // After this, the streams can read this iteration's row.
@@ -91,10 +95,12 @@ class Ring {
     if constexpr (kStaged) ptx::wait_for_copies<kMaxDepth - 1>(layout_.depth - 1);
   }
 
-  // Once they have, gives its stage to the row `depth` iterations ahead.
+  // Once they have, gives its stage to the row `depth` iterations ahead. Streams that are read before others can be
+  // fetched sooner, at `next()`; `fetch` then takes the rest.
+  FUSED_NORM_DEVICE Position<Traits> next() const { return this->position(layout_.depth); }
   template <typename Fetch>
-  FUSED_NORM_DEVICE void refill(const RowLoop<Index>& loop, Fetch fetch) {
-    start_row(loop.row(layout_.depth), fetch);
+  FUSED_NORM_DEVICE void refill(Fetch fetch) {
+    start_row(next(), fetch);
   }
 
   // The fetches beyond the last row still write zeros. They must land before the memory has another use, or none.
@@ -104,8 +110,8 @@ class Ring {
 
  private:
   template <typename Fetch>
-  FUSED_NORM_DEVICE void start_row(Index row, Fetch fetch) {
-    fetch(row);
+  FUSED_NORM_DEVICE void start_row(Position<Traits> position, Fetch fetch) {
+    fetch(position);
     if constexpr (kStaged) {
       ptx::commit_copies();
       stage_ += layout_.stage_bytes;

@@ -4,27 +4,45 @@
 
 namespace fused_norm::cuda {
 
-// The block's iterations. All its threads make the same ones, so a barrier is safe; in the last, a thread may have no
-// row. `Index` is uint32_t in a lean loop, and else int64_t.
-template <typename Index>
+// A row of the loop of an instance with these traits.
+template <typename Traits>
+struct Position {
+  typename Traits::Index row, in_segment;
+  bool exists;
+};
+
+// The block's iterations over its segment. All its threads make the same ones, so a barrier is safe; in the last, a
+// thread may have no row.
+template <typename Traits>
 class RowLoop {
+  using Index = typename Traits::Index;
+
  public:
-  FUSED_NORM_DEVICE RowLoop(const Problem& problem, const Layout& layout)
-      : first_(static_cast<Index>(blockIdx.x) * blockDim.y),
-        row_(first_ + threadIdx.y),
-        rows_(problem.rows),
+  FUSED_NORM_DEVICE explicit RowLoop(const Layout& layout)
+      : segments_(layout.segments),
+        segment_(blockIdx.x - segments_.share_of(blockIdx.x) * segments_.count),
+        first_(static_cast<Index>(segments_.share_of(blockIdx.x)) * blockDim.y),
+        index_(first_ + threadIdx.y),
         step_(layout.row_step) {}
+
+  FUSED_NORM_DEVICE uint32_t segment() const { return segment_; }
+  FUSED_NORM_DEVICE uint32_t first_row() const { return segment_ * segments_.pitch; }  // of the segment
+
+  FUSED_NORM_DEVICE Position<Traits> position(int iterations_ahead = 0) const {
+    const Index index = index_ + iterations_ahead * step_;
+    return {index * segments_.spacing + first_row(), index, index < static_cast<Index>(segments_.rows)};
+  }
 
   // Returns false when the block has no rows left.
   FUSED_NORM_DEVICE bool advance() {
-    row_ += step_;
-    return (first_ += step_) < rows_;
+    index_ += step_;
+    return (first_ += step_) < static_cast<Index>(segments_.rows);
   }
-  FUSED_NORM_DEVICE Index row(int iterations_ahead = 0) const { return row_ + iterations_ahead * step_; }
-  FUSED_NORM_DEVICE bool has(Index row) const { return row < rows_; }
 
  private:
-  Index first_, row_, rows_, step_;
+  const Segments& segments_;
+  uint32_t segment_;
+  Index first_, index_, step_;
 };
 
 // A thread's columns of one tensor, whose format is T.
@@ -32,16 +50,18 @@ template <typename T>
 class Columns {
  public:
   template <typename Tile>
-  FUSED_NORM_DEVICE Columns(const Rows& rows, const Tile& tile)
-      : rows_(rows), offset_(tile.template offset<T>(rows.dtype)), first_(rows.data + offset_) {
+  FUSED_NORM_DEVICE Columns(const Rows& rows, const Tile& tile, uint32_t segment = 0)
+      : rows_(rows), offset_(tile.template offset<T>(rows.dtype)), first_(rows.data + segment * rows.jump + offset_) {
     if constexpr (kIsFixed<T>) first_ = ptx::keep_in_register(first_);
   }
 
   FUSED_NORM_DEVICE char* at(int64_t row) const { return rows_.at(row) + offset_; }
 
-  // For a lean loop, whose tensors have one stride that fits 32 bits.
-  FUSED_NORM_DEVICE char* at(uint32_t row) const {
-    return first_ + uint64_t{row} * static_cast<uint32_t>(rows_.stride);
+  // A lean loop's strides are those of `Segments::recast`.
+  template <typename Traits>
+  FUSED_NORM_DEVICE char* at(Position<Traits> position) const {
+    if (Traits::kGeneral) return at(position.row);
+    return first_ + static_cast<uint64_t>(position.in_segment) * static_cast<uint32_t>(rows_.stride);
   }
 
  private:

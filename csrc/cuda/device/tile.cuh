@@ -4,6 +4,8 @@
 
 namespace fused_norm::cuda {
 
+FUSED_NORM_DEVICE uint32_t thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
+
 // A pack is the kPack contiguous elements that one access moves. The threads of a row take its slice's packs in turn,
 // so accesses coalesce. Nothing branches on a pack: one that lies beyond the slice loads as zeros and is not stored.
 //
@@ -91,6 +93,26 @@ class Tile {
     });
   }
 
+  // As `load` and `store`, for a parameter or its gradient that moves with every row. A pack of 8 in fp32 takes two
+  // accesses, which would each cover half of every sector. So two lanes move one's pack and then the other's, and trade
+  // halves. The whole warp must call these.
+  FUSED_NORM_DEVICE Values load_sectors(char* first, DType dtype) const {
+    if (kPack < 8) return load<Any>(first, dtype).unpack(dtype);
+    if (dtype != DType::kFloat32) return load<Any16Bit>(first, dtype).unpack(dtype);
+    Values x{};
+    for_each_shared_access(first, [&](int i, char* address, bool on) { ptx::load_global<16>(&x[i], address, on); });
+    trade_halves(x);
+    return x;
+  }
+
+  // It leaves `x` in no order.
+  FUSED_NORM_DEVICE void store_sectors(char* first, DType dtype, Values& x) const {
+    if (kPack < 8) return store<Any>(first, dtype, x);
+    if (dtype != DType::kFloat32) return store<Any16Bit>(first, dtype, x);
+    trade_halves(x);
+    for_each_shared_access(first, [&](int i, char* address, bool on) { ptx::store_global<16>(address, &x[i], on); });
+  }
+
   // The row's threads together ask for each sector of the slice.
   FUSED_NORM_DEVICE void prefetch(const char* row, DType dtype) const {
     constexpr int kSector = 32;
@@ -120,6 +142,29 @@ class Tile {
       spaced_by(kWarp, true);
     else
       spaced_by(kWarp, false);
+  }
+
+  static FUSED_NORM_DEVICE uint32_t lane() { return thread_in_block() % kWarp; }
+
+  template <typename Use>
+  FUSED_NORM_DEVICE void for_each_shared_access(char* first, Use use) const {
+    unrolled<2>([&](int owner) {
+      const uint32_t source = (lane() & ~1u) + owner, packs = __shfl_sync(~0u, packs_, source);
+      char* const half = reinterpret_cast<char*>(__shfl_sync(~0u, reinterpret_cast<uintptr_t>(first), source)) +
+                         lane() % 2 * kAccessBytes;
+      unrolled<kElements / 8>([&](uint32_t k) { use(8 * k + 4 * owner, pack_address<Float>(half, k), k < packs); });
+    });
+  }
+
+  // The even lane's upper half of each pack for the odd lane's lower half.
+  static FUSED_NORM_DEVICE void trade_halves(Values& x) {
+    const bool odd = lane() % 2;
+    unrolled<kElements / 2>([&](int i) {
+      const int lower = i / 4 * 8 + i % 4, upper = lower + 4;
+      const float theirs = ptx::shuffle_xor(odd ? x[lower] : x[upper], 1);
+      x[lower] = odd ? theirs : x[lower];
+      x[upper] = odd ? x[upper] : theirs;
+    });
   }
 
   int slice_begin_, slice_width_;

@@ -1,5 +1,5 @@
 // The lean instances of backward, plain and with the fused residual add.
-#include "cuda/kernels/backward.cuh"
+#include "cuda/kernels/backward_traits.cuh"
 
 namespace fused_norm::cuda {
 namespace {

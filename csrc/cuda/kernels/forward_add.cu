@@ -1,5 +1,5 @@
 // The lean instances of the fused residual add.
-#include "cuda/kernels/forward.cuh"
+#include "cuda/kernels/forward_traits.cuh"
 
 namespace fused_norm::cuda {
 namespace {

@@ -1,12 +1,10 @@
-// The instances that take any forward call without FP8 output.
-#include "cuda/kernels/forward.cuh"
+// The instances for any plain or add call without FP8 output.
+#include "cuda/kernels/forward_traits.cuh"
 
 namespace fused_norm::cuda {
 
 Kernel general_forward_kernel(const ForwardArgs& args, Needs needs) {
-  return choose<GeneralForward<Norm::kLayer, 8>, GeneralForward<Norm::kLayer, 4>, GeneralForward<Norm::kLayer, 1>,
-                GeneralForward<Norm::kRms, 8>, GeneralForward<Norm::kRms, 4>, GeneralForward<Norm::kRms, 1>>(args,
-                                                                                                             needs);
+  return choose_general<GeneralForward>(args, needs);
 }
 
 }  // namespace fused_norm::cuda

@@ -24,6 +24,9 @@ constexpr bool allows(Stage stage, bool asked) {
 template <typename T>
 constexpr Stage kStageOf = std::is_same_v<T, Absent> ? Stage::kNever : Stage::kAlways;
 
+template <Norm kNorm>
+constexpr Stage kMeanOf = kNorm == Norm::kLayer ? Stage::kAlways : Stage::kNever;
+
 // A pack fills one access of the widest of the formats.
 template <typename... Formats>
 constexpr int kPackOf = ((Formats::kBits == 32) || ...) ? 4 : 8;
@@ -39,12 +42,37 @@ bool has_format(const Tensor& tensor) {
   return true;
 }
 
-// The first of the instances that takes the call. Each has `kernel_for(args, needs)`, which may return null.
+// The stages that only the instances of one fusion have. Their traits derive from plain ones, and replace these.
+struct NoFusions {
+  static constexpr Stage kMultiplier = Stage::kNever, kGateFirst = Stage::kNever, kGateLast = Stage::kNever;
+  static constexpr Stage kAddend = Stage::kNever, kGradMultiplier = Stage::kNever, kGradGate = Stage::kNever;
+  static constexpr bool kLoadsParameters = false;  // for each row, where the call needs that
+};
+
+template <typename Traits>
+Kernel kernel_for(const ForwardArgs& args, Needs needs);
+template <typename Traits>
+Kernel kernel_for(const BackwardArgs& args, Needs needs);
+
+// The first of the instances that takes the call.
 template <typename... Instances, typename Args>
 Kernel choose(const Args& args, Needs needs) {
-  Kernel kernel = nullptr;
-  static_cast<void>(((kernel = Instances::kernel_for(args, needs)) || ...));
+  Kernel kernel;
+  static_cast<void>(((kernel = kernel_for<Instances>(args, needs)) || ...));
   return kernel;
+}
+
+// From a general instance for each pack. It serves both norms, which halves the time to compile them.
+template <template <int> typename General, typename Args>
+Kernel choose_by_pack(const Args& args, Needs needs) {
+  return choose<General<8>, General<4>, General<1>>(args, needs);
+}
+
+// From a general instance for each norm and each pack.
+template <template <Norm, int> typename General, typename Args>
+Kernel choose_general(const Args& args, Needs needs) {
+  return choose<General<Norm::kLayer, 8>, General<Norm::kLayer, 4>, General<Norm::kLayer, 1>,  //
+                General<Norm::kRms, 8>, General<Norm::kRms, 4>, General<Norm::kRms, 1>>(args, needs);
 }
 
 }  // namespace fused_norm::cuda

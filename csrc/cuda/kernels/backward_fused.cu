@@ -1,0 +1,47 @@
+// The instances with a gate or a multiplier.
+#include "cuda/kernels/backward_traits.cuh"
+
+namespace fused_norm::cuda {
+
+template <typename Format, Stage kFirst, Stage kLast>
+struct LeanGatedBackward : LeanBackward<Norm::kRms, Format, Absent, Format> {
+  using Gate = Format;
+  using Tile = cuda::Tile<8, kFusedBackwardElements>;
+  static constexpr Stage kGateFirst = kFirst, kGateLast = kLast, kGradGate = Stage::kAlways;
+};
+
+template <Norm kNorm, typename Format>
+struct LeanMultiplierBackward : LeanBackward<kNorm, Format, Format, Format> {
+  using GradResidual = Format;
+  using Input = Format;
+  using Tile = cuda::Tile<8, kFusedBackwardElements>;
+  static constexpr Stage kMultiplier = Stage::kAlways, kGradResidual = Stage::kAlways;
+  static constexpr Stage kGradMultiplier = Stage::kIfAsked;  // drop path has none
+  static constexpr int kLaunchBound = launch_bound(96);
+};
+
+template <int kPack>
+struct GeneralFusedBackward : GeneralBackward<Norm::kLayer, kPack> {
+  using Index = uint32_t;
+  using Gate = AnyWith<kPack>;
+  using Input = AnyWith<kPack>;
+  using Tile = cuda::Tile<kPack, kFusedBackwardElements>;
+  static constexpr Stage kGateFirst = Stage::kIfAsked, kGateLast = Stage::kIfAsked, kGradGate = Stage::kIfAsked;
+  static constexpr Stage kMultiplier = Stage::kIfAsked, kGradMultiplier = Stage::kIfAsked, kFromOutput = Stage::kNever;
+  static constexpr Stage kMean = Stage::kIfAsked;
+  static constexpr bool kLoadsParameters = true;
+};
+
+Kernel fused_backward_kernel(const BackwardArgs& args, Needs needs) {
+  const Kernel lean = choose<LeanGatedBackward<BFloat16, Stage::kAlways, Stage::kNever>,  //
+                             LeanGatedBackward<BFloat16, Stage::kNever, Stage::kAlways>,  //
+                             LeanGatedBackward<Half, Stage::kAlways, Stage::kNever>,      //
+                             LeanGatedBackward<Half, Stage::kNever, Stage::kAlways>,      //
+                             LeanMultiplierBackward<Norm::kLayer, BFloat16>,              //
+                             LeanMultiplierBackward<Norm::kLayer, Half>,                  //
+                             LeanMultiplierBackward<Norm::kRms, BFloat16>,                //
+                             LeanMultiplierBackward<Norm::kRms, Half>>(args, needs);
+  return lean ? lean : choose_by_pack<GeneralFusedBackward>(args, needs);
+}
+
+}  // namespace fused_norm::cuda

@@ -1,0 +1,74 @@
+// The parameters as the backward kernel reads them: from shared memory, or from global memory if they vary by row.
+#pragma once
+#include "cuda/device/parameters.cuh"
+#include "cuda/kernels/traits.cuh"
+
+namespace fused_norm::cuda {
+
+// A call has at most one of the bias and the multiplier, so they share their slots.
+template <typename Traits>
+class BackwardParameters {
+  using Tile = typename Traits::Tile;
+  using Values = typename Tile::Values;
+
+ public:
+  FUSED_NORM_DEVICE explicit BackwardParameters(const BackwardArgs& args)
+      : args_(args), slots_(parameter_slots<Tile>()) {}
+
+  // The block's first row loads the parameters of `row` for all. All threads must call it.
+  FUSED_NORM_DEVICE void stage(int64_t row, const Tile& tile) const {
+    if (runs<Traits::kMultiplier>(args_.multiplier.data)) {
+      const Values multiplier = load_multiplier(args_, row, tile.only_if(threadIdx.y == 0));
+      if (threadIdx.y == 0) slots_.after(1).write(multiplier);
+    }
+    if (threadIdx.y == 0) stage_weight_and_bias(row, tile);
+    __syncthreads();
+  }
+
+  FUSED_NORM_DEVICE bool has_bias() const {
+    return Traits::kHasBias && (Traits::kFromOutput != Stage::kNever || Traits::kGateLast != Stage::kNever) &&
+           args_.bias.data;
+  }
+
+  // The whole warp must call these.
+  FUSED_NORM_DEVICE Values weight(int64_t row, const Tile& tile) const {
+    return loads(args_.weight) ? full_weight(load_row(args_.weight, row, args_.sets, tile), args_) : slots_.read();
+  }
+  FUSED_NORM_DEVICE Values bias(int64_t row, const Tile& tile) const {
+    return loads(args_.bias) ? load_row(args_.bias, row, args_.sets, tile) : slots_.after(1).read();
+  }
+  FUSED_NORM_DEVICE Values multiplier(int64_t row, const Tile& tile) const {
+    return loads(args_.multiplier) ? load_multiplier(args_, row, tile) : slots_.after(1).read();
+  }
+
+ private:
+  static FUSED_NORM_DEVICE bool loads(const Parameter& parameter) {
+    return Traits::kLoadsParameters && parameter.by_row();
+  }
+
+  FUSED_NORM_DEVICE void stage_weight_and_bias(int64_t row, const Tile& tile) const {
+    const bool from_output = runs<Traits::kFromOutput>(args_.from_output);
+    ParameterLoad<Any, Tile> weight_load(args_.weight, tile), bias_load(args_.bias, tile);
+    weight_load.select(row, args_.sets);
+    weight_load.start();
+    if (from_output || has_bias()) {
+      bias_load.select(row, args_.sets);
+      bias_load.start();
+    }
+    const Values weight = full_weight(weight_load.values(), args_);
+    slots_.write(weight);
+    if (!from_output && !has_bias()) return;
+    const Values bias = bias_load.values();
+    if (has_bias()) slots_.after(1).write(bias);
+    if (!from_output) return;
+    bool failed = false;
+    unrolled<Tile::kElements>(
+        [&](int i) { failed |= tile.has(i / Tile::kPack) && !can_rebuild(weight[i], bias[i], args_.saved.dtype); });
+    if (failed && args_.rebuild_failed && blockIdx.x < args_.sets.count) ptx::raise_flag(args_.rebuild_failed);
+  }
+
+  const BackwardArgs& args_;
+  Slots<Tile> slots_;
+};
+
+}  // namespace fused_norm::cuda

@@ -1,0 +1,42 @@
+// The instances with a gate or an addend.
+#include "cuda/kernels/forward_traits.cuh"
+
+namespace fused_norm::cuda {
+
+// Models differ in where they round, so these branch on that.
+template <typename Format, Stage kFirst, Stage kLast>
+struct LeanGatedForward : LeanForward<Norm::kRms, Format, Absent, Format, Format, Stage::kIfAsked> {
+  using Second = Format;
+  using Normalized = Any;
+  static constexpr Stage kGateFirst = kFirst, kGateLast = kLast;
+};
+
+template <typename Format>
+struct LeanAddendForward : LeanForward<Norm::kRms, Format, Absent, Format, Format, Stage::kIfAsked> {
+  using Second = Format;
+  static constexpr Stage kAddend = Stage::kAlways;
+};
+
+// It needs one of the three.
+template <int kPack>
+struct GeneralGatedForward : GeneralForward<Norm::kLayer, kPack> {
+  using Index = uint32_t;
+  using Sum = Absent;
+  using Normalized = Any;
+  static constexpr Stage kGateFirst = Stage::kIfAsked, kGateLast = Stage::kIfAsked, kAddend = Stage::kIfAsked;
+  static constexpr Stage kResidual = Stage::kNever, kDropout = Stage::kNever;
+  static constexpr Stage kMean = Stage::kIfAsked, kBias = Stage::kIfAsked;
+  static constexpr bool kLoadsParameters = true;
+};
+
+Kernel gated_forward_kernel(const ForwardArgs& args, Needs needs) {
+  const Kernel lean = choose<LeanGatedForward<BFloat16, Stage::kAlways, Stage::kNever>,  //
+                             LeanGatedForward<BFloat16, Stage::kNever, Stage::kAlways>,  //
+                             LeanGatedForward<Half, Stage::kAlways, Stage::kNever>,      //
+                             LeanGatedForward<Half, Stage::kNever, Stage::kAlways>,      //
+                             LeanAddendForward<BFloat16>,                                //
+                             LeanAddendForward<Half>>(args, needs);
+  return lean ? lean : choose_by_pack<GeneralGatedForward>(args, needs);
+}
+
+}  // namespace fused_norm::cuda
