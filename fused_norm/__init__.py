@@ -4,6 +4,7 @@ from . import compat
 from ._convert import convert
 from ._version import __version__
 from .functional import (
+    Quantized,
     add_layer_norm,
     add_layer_norm_,
     add_rms_norm,
@@ -12,6 +13,8 @@ from .functional import (
     gated_rms_norm,
     layer_norm,
     layer_norm_fp8,
+    quantized_layer_norm,
+    quantized_rms_norm,
     rms_norm,
     rms_norm_fp8,
 )
@@ -22,6 +25,7 @@ __all__ = [
     "FastLayerNorm",
     "FastLayerNormFN",
     "FastRMSNorm",
+    "Quantized",
     "__version__",
     "add_layer_norm",
     "add_layer_norm_",
@@ -33,6 +37,8 @@ __all__ = [
     "gated_rms_norm",
     "layer_norm",
     "layer_norm_fp8",
+    "quantized_layer_norm",
+    "quantized_rms_norm",
     "rms_norm",
     "rms_norm_fp8",
 ]

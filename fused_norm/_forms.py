@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._core import arguments, checks, dropout
-from ._core.call import FLOAT8, Settings, Tensors, output_dtype, promoted_dtype, sum_dtype
+from ._core import arguments, blocks, checks, dropout
+from ._core.call import FLOAT8, Options, Results, Settings, Tensors, output_dtype, promoted_dtype, resolve, sum_dtype
 from ._routing import route
 
 
@@ -104,23 +104,66 @@ def add_in_place(
     return input, residual
 
 
-def to_fp8(
-    operands: Tensors, settings: Settings, scale: Tensor | None, residual_dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    input, residual, results = operands["input"], operands["residual"], {"output": FLOAT8}
+def _for_inference(form: str, operands: Tensors, residual_dtype: torch.dtype | None) -> Results:
+    """Checks a call that quantizes, and returns what it wants of the residual add."""
+    input, residual = operands["input"], operands["residual"]
     if not isinstance(input, Tensor):
         arguments.check_tensor("input", input)
     if torch.is_grad_enabled():
-        checks.check_no_gradient("FP8 output", operands)
-    if residual is not None:
-        results["residual_out"] = sum_dtype(input, residual, residual_dtype)
-    elif residual_dtype is not None:
-        arguments.check_dtype("residual_dtype", residual_dtype)
+        checks.check_no_gradient(form, operands)
+    dtype = sum_dtype(input, residual, residual_dtype)
+    return {} if residual is None else {"residual_out": dtype}
+
+
+def _as_constant(name: str, scale: Tensor) -> Tensor:
+    if not isinstance(scale, Tensor):
+        raise TypeError(f"{name} must be a Tensor or None, got {type(scale).__name__}")
+    return scale.detach() if scale.requires_grad else scale
+
+
+def to_fp8(
+    operands: Tensors, settings: Settings, scale: Tensor | None, residual_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    results = _for_inference("FP8 output", operands, residual_dtype)
+    results["output"] = FLOAT8
     if scale is None:
         results["row_scales"] = torch.float32
-    elif isinstance(scale, Tensor):
-        operands["scale"] = scale.detach() if scale.requires_grad else scale
     else:
-        raise TypeError(f"scale must be a Tensor or None, got {type(scale).__name__}")
+        operands["scale"] = _as_constant("scale", scale)
     found = route.forward(operands, results, settings)
     return found["output"], found["row_scales"] if scale is None else scale, found.get("residual_out")
+
+
+def to_blocks(
+    operands: Tensors,
+    settings: Settings,
+    residual_dtype: torch.dtype | None,
+    inplace: bool,
+    keep_output: bool,
+    format: str,
+    tensor_scale: Tensor | None,
+    scale_alignment: int,
+    power_of_two: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    results = _for_inference("Block-scaled output", operands, residual_dtype)
+    input, residual = operands["input"], operands["residual"]
+    plain, dtype = resolve(settings, input.dtype), output_dtype(input)
+    alignment = arguments.as_alignment(scale_alignment)
+    blocks.check(format, plain.shape, tensor_scale, alignment, power_of_two)
+    options = Options(
+        *plain[:6], format=format, power_of_two=bool(power_of_two), norm_dtype=dtype, scale_alignment=alignment
+    )
+    results["values"] = results["scales"] = torch.uint8
+    if keep_output:
+        results["output"] = dtype
+    if tensor_scale is not None:
+        operands["tensor_scale"] = _as_constant("tensor_scale", tensor_scale)
+    if not inplace:
+        found = route.forward(operands, results, options)
+    elif residual is None:
+        raise ValueError("inplace writes the sum over residual, so it needs one, got None")
+    else:
+        if residual_dtype is not None:
+            arguments.check_tensor("residual", residual, residual_dtype, "residual_dtype")
+        found = route.forward_into(operands, results, options, {"residual_out": residual})
+    return found["values"], found["scales"], found.get("residual_out"), found["output"] if keep_output else None

@@ -12,6 +12,8 @@ persistent           True: a grid sized to the GPU loops over the rows. False: t
                      None: the planner chooses. The output and the input's gradient have the same bits either way.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
@@ -22,6 +24,7 @@ from ._routing import route
 from ._routing.context import intercept, is_intercepted
 
 __all__ = [
+    "Quantized",
     "add_layer_norm",
     "add_layer_norm_",
     "add_rms_norm",
@@ -30,6 +33,8 @@ __all__ = [
     "gated_rms_norm",
     "layer_norm",
     "layer_norm_fp8",
+    "quantized_layer_norm",
+    "quantized_rms_norm",
     "rms_norm",
     "rms_norm_fp8",
 ]
@@ -294,3 +299,75 @@ def rms_norm_fp8(
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
     settings = (normalized_shape, False, eps, zero_centered, False, persistent)
     return _forms.to_fp8(operands, settings, scale, residual_dtype)
+
+
+class Quantized(NamedTuple):
+    """A norm's result in blocks. `values` and `scales` go to `torch.nn.functional.scaled_mm` as they are."""
+
+    values: Tensor
+    scales: Tensor
+    residual_out: Tensor | None
+    output: Tensor | None
+
+
+def quantized_layer_norm(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float | None = 1e-5,
+    *,
+    format: str,
+    residual: Tensor | None = None,
+    inplace: bool = False,
+    keep_output: bool = False,
+    tensor_scale: Tensor | None = None,
+    scale_alignment: int = 1,
+    power_of_two: bool = False,
+    residual_dtype: torch.dtype | None = None,
+    zero_centered: bool = False,
+    round_before_weight: bool = False,
+    persistent: bool | None = None,
+) -> Quantized:
+    """For inference: quantizes the norm of `input + residual` in the format "fp8_1x128", "mxfp8" or "nvfp4".
+
+    inplace          Write the sum over `residual`.
+    keep_output      Also return the norm before it is quantized.
+    tensor_scale     For "nvfp4": one fp32 element on the device, which multiplies every block's scale.
+    scale_alignment  For "fp8_1x128": the stride of the scales' columns is a multiple of this. DeepGEMM needs 4.
+    power_of_two     For "fp8_1x128": round each scale up to a power of two.
+    """
+    if has_torch_function_unary(input) and is_intercepted(input):
+        return intercept(quantized_layer_norm, **locals())
+    operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
+    settings = (normalized_shape, True, eps, zero_centered, round_before_weight, persistent)
+    layout = format, tensor_scale, scale_alignment, power_of_two
+    return Quantized(*_forms.to_blocks(operands, settings, residual_dtype, inplace, keep_output, *layout))
+
+
+def quantized_rms_norm(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    format: str,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    inplace: bool = False,
+    keep_output: bool = False,
+    tensor_scale: Tensor | None = None,
+    scale_alignment: int = 1,
+    power_of_two: bool = False,
+    residual_dtype: torch.dtype | None = None,
+    zero_centered: bool = False,
+    round_before_weight: bool = False,
+    persistent: bool | None = None,
+) -> Quantized:
+    """`quantized_layer_norm` with RMSNorm."""
+    if has_torch_function_unary(input) and is_intercepted(input):
+        return intercept(quantized_rms_norm, **locals())
+    operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
+    settings = (normalized_shape, False, eps, zero_centered, round_before_weight, persistent)
+    layout = format, tensor_scale, scale_alignment, power_of_two
+    return Quantized(*_forms.to_blocks(operands, settings, residual_dtype, inplace, keep_output, *layout))

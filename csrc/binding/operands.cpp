@@ -35,14 +35,6 @@ bool coincide(const Rows& a, const Rows& b) {
          a.inner_rows == b.inner_rows;
 }
 
-DType float_dtype(const Tensor& tensor, bool may_be_fp8 = false) {
-  if (tensor.element == Element::kBFloat16) return DType::kBFloat16;
-  if (tensor.element == Element::kFloat32) return DType::kFloat32;
-  if (tensor.element == Element::kFloat16) return DType::kFloat16;
-  if (tensor.element == Element::kFloat8 && may_be_fp8) return DType::kFloat8;
-  refuse(tensor.name, "is not fp16, bf16 or fp32");
-}
-
 }  // namespace
 
 Tensors::Tensors(py::handle dict, bool is_written) : is_written(is_written), dict_(dict) {
@@ -113,9 +105,9 @@ bool Operands::take(Tensors& from, std::string_view name, Tensor& tensor, Alloca
   return true;
 }
 
-// As `take`, for a tensor that is never a result.
+// As `take`, for a tensor that the binding never allocates.
 bool Operands::read(Tensors& from, std::string_view name, Tensor& tensor) const {
-  return take(from, name, tensor, [](py::handle) { return py::none(); });
+  return take(from, name, tensor, [&](py::handle) -> py::object { refuse(name, "is not a tensor"); });
 }
 
 // Tensors that interleave, as q and k do in a fused qkv, are apart if their runs take different parts of a common
@@ -149,7 +141,7 @@ int64_t Operands::claim_contiguous(const Tensor& tensor, bool is_written) {
 }
 
 Rows Operands::to_rows(const Tensor& tensor, bool is_written, const Rows* overwrites, bool may_be_fp8) {
-  const DType dtype = float_dtype(tensor, may_be_fp8);
+  const DType dtype = float_dtype(tensor.element, tensor.name, may_be_fp8);
   if (rows_ == 0) return {nullptr, 0, 0, 0, dtype};
   return locate(tensor, {groups_, width_}, width_, is_written, overwrites, dtype);
 }
@@ -218,7 +210,7 @@ Varies Operands::how_it_varies(const Tensor& tensor, bool is_scalar, bool may_va
 }
 
 Parameter Operands::to_parameter(const Tensor& tensor, bool is_written, ParameterRules rules) {
-  const DType dtype = float_dtype(tensor);
+  const DType dtype = float_dtype(tensor.element, tensor.name);
   const int leading_dims = tensor.ndim - row_dims_;
   if (leading_dims != 0 && leading_dims != leading_dims_)
     refuse(tensor.name, "has the rank of neither normalized_shape nor the input");
@@ -283,6 +275,19 @@ float* Operands::per_row(Tensors& from, std::string_view name) {
   int64_t shape[kMaxDims];
   for (int i = 0; i < first_.ndim; ++i) shape[i] = i < leading_dims_ ? first_.shape[i] : 1;
   return static_cast<float*>(array(from, name, Element::kFloat32, shape, first_.ndim));
+}
+
+std::pair<char*, uint32_t> Operands::columns(Tensors& from, std::string_view name, int64_t count) {
+  Tensor tensor;
+  if (!read(from, name, tensor) || rows_ == 0) return {};
+  if (tensor.element != Element::kFloat32) refuse(name, "has the wrong dtype");
+  if (tensor.ndim != 2 || tensor.shape[0] != rows_ || tensor.shape[1] != count) refuse(name, "has the wrong shape");
+  if (!tensor.data) refuse(name, "has no storage");
+  const int64_t stride = tensor.strides[1];
+  if (tensor.strides[0] != 1 || stride < rows_ || stride > UINT32_MAX) refuse(name, "is not laid out by column");
+  const int64_t bytes = tensor.bytes((count - 1) * stride + rows_);
+  claim(tensor, {tensor.data, tensor.data + bytes, bytes, 0, from.is_written});
+  return {tensor.data, static_cast<uint32_t>(stride)};
 }
 
 int32_t* Operands::host_flag(Tensors& from, std::string_view name) {

@@ -78,6 +78,8 @@ class Operands {
   void* array(Tensors& from, std::string_view name, Element element, std::initializer_list<int64_t> shape);
   // A float for each row, in the first tensor's shape with the row's dimensions cut to 1.
   float* per_row(Tensors& from, std::string_view name);
+  // `count` floats for each row, in contiguous columns. Returns the data, and the floats from a column to the next.
+  std::pair<char*, uint32_t> columns(Tensors& from, std::string_view name, int64_t count);
   // One int32 in pinned host memory, which a GPU can write and the host can read without waiting for it.
   int32_t* host_flag(Tensors& from, std::string_view name);
   // Lasts as long as this object.

@@ -21,6 +21,9 @@ constexpr KnownDType kDTypes[] = {{"torch.bfloat16", kDLBfloat, 16, Element::kBF
                                   {"torch.float32", kDLFloat, 32, Element::kFloat32},
                                   {"torch.float16", kDLFloat, 16, Element::kFloat16},
                                   {"torch.float8_e4m3fn", kDLFloat8_e4m3fn, 8, Element::kFloat8},
+                                  {"torch.float8_e8m0fnu", kDLFloat8_e8m0fnu, 8, Element::kByte},
+                                  {"torch.float4_e2m1fn_x2", kDLFloat4_e2m1fn, 8, Element::kByte},
+                                  {"torch.uint8", kDLUInt, 8, Element::kByte},
                                   {"torch.int32", kDLInt, 32, Element::kInt32},
                                   {"torch.int64", kDLInt, 64, Element::kInt64}};
 
@@ -91,8 +94,9 @@ const KnownDType* read_by_dlpack(DlpackReader read, py::handle object, Tensor& t
   tensor.device = kind == kDLCUDA ? view.device.device_id : kCpu;
   tensor.ndim = view.ndim;
   for (int i = 0; i < view.ndim; ++i) tensor.shape[i] = view.shape[i], tensor.strides[i] = view.strides[i];
+  const int bits = view.dtype.bits * view.dtype.lanes;
   return find_dtype(
-      [&](const KnownDType& known) { return known.dlpack_code == view.dtype.code && known.bits == view.dtype.bits; });
+      [&](const KnownDType& known) { return known.dlpack_code == view.dtype.code && known.bits == bits; });
 }
 
 const KnownDType* read_by_attributes(py::handle object, Tensor& tensor) {
@@ -151,6 +155,12 @@ void read_tensor(py::handle object, std::string_view name, Tensor& tensor) try {
 }
 
 bool is_dtype(py::handle object) { return py::type::handle_of(object).is(torch().dtype); }
+
+DType read_dtype(py::handle object, std::string_view name) {
+  const KnownDType* known = is_dtype(object) ? known_dtype(object) : nullptr;
+  if (!known) refuse(name, "is not a dtype that the kernels take");
+  return float_dtype(known->element, name);
+}
 
 py::object empty_like(py::handle like, const Tensor& tensor, py::handle dtype) {
   static const py::handle keywords =

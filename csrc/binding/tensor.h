@@ -11,8 +11,9 @@ namespace fused_norm::binding {
 constexpr int kMaxDims = 64;
 constexpr int kCpu = -1;
 
-// Every dtype that the binding can read. The kernels compute on those that are also a DType.
-enum class Element { kFloat16, kBFloat16, kFloat32, kFloat8, kInt32, kInt64 };
+// Every dtype that the binding can read. The kernels compute on those that are also a DType. kByte stands for
+// e8m0 and for pairs of e2m1, and for the uint8 that holds them in an older torch.
+enum class Element { kFloat16, kBFloat16, kFloat32, kFloat8, kByte, kInt32, kInt64 };
 
 struct Tensor {
   std::string_view name;
@@ -39,10 +40,20 @@ struct Tensor {
 
 [[noreturn]] void refuse(std::string_view name, const char* why);
 
+inline DType float_dtype(Element element, std::string_view name, bool may_be_fp8 = false) {
+  if (element == Element::kBFloat16) return DType::kBFloat16;
+  if (element == Element::kFloat32) return DType::kFloat32;
+  if (element == Element::kFloat16) return DType::kFloat16;
+  if (element == Element::kFloat8 && may_be_fp8) return DType::kFloat8;
+  refuse(name, "is not fp16, bf16 or fp32");
+}
+
 // Refuses anything but a strided CPU or CUDA tensor of a known dtype.
 void read_tensor(pybind11::handle object, std::string_view name, Tensor& tensor);
 
 bool is_dtype(pybind11::handle object);
+// Refuses anything but torch's fp16, bf16 and fp32.
+DType read_dtype(pybind11::handle object, std::string_view name);
 
 // A new contiguous tensor on the device of `like`, which `tensor` was read from, and of its shape.
 pybind11::object empty_like(pybind11::handle like, const Tensor& tensor, pybind11::handle dtype);

@@ -104,6 +104,13 @@ def as_shape(normalized_shape: Any) -> tuple[int, ...]:
     return shape
 
 
+def as_alignment(scale_alignment: Any) -> int:
+    alignment = _as_size(scale_alignment, "scale_alignment must be an int")
+    if alignment < 1:
+        raise ValueError(f"scale_alignment must be at least 1, got {alignment}")
+    return alignment
+
+
 def as_group_size(group_size: Any, shape: tuple[int, ...]) -> int | None:
     if group_size is None:
         return None

@@ -6,9 +6,7 @@ is the same for the whole call. `Operands::how_it_varies` in the binding has the
 
 from torch import Tensor
 
-from .call import PARAMETERS, Options, Tensors, row_count
-
-_MAX_ROWS_WITH_SETS = 2**31 - 1
+from .call import MAX_COUNTED_ROWS, PARAMETERS, Options, Tensors, row_count
 
 Pattern = tuple[bool, ...]  # whether it varies along each leading dimension of a size other than 1, the groups last
 
@@ -33,7 +31,7 @@ def _patterns(rows: Tensor, tensors: Tensors, options: Options) -> dict[str, Pat
 
 def _can_be_sets(pattern: Pattern, rows: Tensor, options: Options) -> bool:
     is_one_run = all(pattern[pattern.index(True) :][: sum(pattern)])
-    return is_one_run and row_count(rows, options) <= _MAX_ROWS_WITH_SETS
+    return is_one_run and row_count(rows, options) <= MAX_COUNTED_ROWS
 
 
 def vary_alike(rows: Tensor, tensors: Tensors, options: Options) -> bool:

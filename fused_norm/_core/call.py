@@ -15,6 +15,8 @@ Results = dict[str, Any]  # for each result its dtype, until a call replaces tha
 Shape = int | Sequence[int]
 
 FLOAT8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+MAX_COUNTED_ROWS = 2**31 - 1  # with parameter sets or block scales, the kernels count rows in 32 bits
 FLOAT32_EPS = torch.finfo(torch.float32).eps
 _FLOAT64_EPS = torch.finfo(torch.float64).eps
 
@@ -37,13 +39,17 @@ OPERANDS = {
     "addend": Operand("rows"),  # its gradient is the output's
     "seed": Operand("scalar", is_saved=True, dtype=torch.int64),  # of the dropout mask
     "scale": Operand("scalar", dtype=torch.float32),  # of an FP8 output
+    "tensor_scale": Operand("scalar", dtype=torch.float32),  # of NVFP4 values
 }
 # The results through which gradients flow, and the operand that each may overwrite.
 OVERWRITES = {"output": "input", "residual_out": "residual"}
 # The kind of every result. The statistics are each row's rstd and then, for LayerNorm, each row's mean.
+# Any dtype asks for the statistics or for "blocks": the input and the format decide theirs.
 RESULTS = {
     **dict.fromkeys(OVERWRITES, "rows"),
     "row_scales": "per_row",
+    "values": "blocks",
+    "scales": "blocks",
     "statistics": "statistics",
     **{"grad_" + name: operand.kind for name, operand in OPERANDS.items() if operand.has_gradient},
 }
@@ -71,6 +77,10 @@ class Options(NamedTuple):
     group_size: int | None = None
     activation: str | None = None
     gate_first: bool | None = None
+    format: str | None = None  # of block-scaled output
+    power_of_two: bool | None = None
+    norm_dtype: torch.dtype | None = None  # what the norm is rounded to before it is quantized in blocks
+    scale_alignment: int | None = None
 
 
 # The fields of Options as the user gave them, up to `persistent` or further. The binding takes them so, which saves the
@@ -124,6 +134,10 @@ def sum_dtype(input: Tensor, residual: Tensor | None, residual_dtype: torch.dtyp
     return promoted_dtype(input, "residual", residual)
 
 
+def is_quantized(results: Results) -> bool:
+    return "values" in results or results["output"] == FLOAT8
+
+
 def statistics_dtype(input: Tensor) -> torch.dtype:
     return torch.float64 if input.dtype == torch.float64 else torch.float32
 
@@ -146,7 +160,7 @@ def gradient_shape(name: str, rows: Tensor, tensors: Tensors, options: Options) 
 
 
 def allocate(rows: Tensor, tensors: Tensors, results: Results, options: Options) -> Tensors:
-    """Replaces each dtype with an empty tensor, as the binding does."""
+    """Replaces each dtype with an empty tensor, as the binding does. `blocks.allocate` serves the kind "blocks"."""
     dims = len(options.shape)
     shapes = {
         "rows": tuple(rows.shape),
@@ -154,8 +168,8 @@ def allocate(rows: Tensor, tensors: Tensors, results: Results, options: Options)
         "statistics": (1 + options.subtract_mean, row_count(rows, options)),
     }
     for name, dtype in results.items():
-        if isinstance(dtype, torch.dtype):
-            kind = RESULTS[name]
+        kind = RESULTS[name]
+        if isinstance(dtype, torch.dtype) and kind != "blocks":
             is_gradient = kind == "parameter"
             shape = gradient_shape(name.removeprefix("grad_"), rows, tensors, options) if is_gradient else shapes[kind]
             results[name] = rows.new_empty(shape, dtype=statistics_dtype(rows) if name == "statistics" else dtype)

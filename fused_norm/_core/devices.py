@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import torch_private
+from . import blocks, torch_private
 from .arguments import as_shape
 from .call import Results, Settings, Tensors
 
@@ -68,6 +68,8 @@ class CudaKernels(Kernels):
     def launch(self, direction: str, tensors: Tensors, results: Results, settings: Settings, stream: int = 0) -> None:
         if "output" in tensors:
             tensors = {**tensors, "rebuild_failed": self.rebuild_failed}
+        elif "values" in results and not isinstance(results["values"], Tensor):
+            results.update(blocks.allocate(tensors["input"], settings))
         stream = self._runtime.current_stream(self._index)
         if self._runtime.current_device() == self._index:
             Kernels.launch(self, direction, tensors, results, settings, stream)

@@ -6,10 +6,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from . import dropout
-from .call import FLOAT8, PARAMETERS, Options, Results, Tensors, gradient_shape, saved_rows, statistics_dtype
-
-FP8_MAX = 448.0
+from . import blocks, dropout
+from .call import (
+    FLOAT8,
+    FP8_MAX,
+    OUTPUTS,
+    PARAMETERS,
+    Options,
+    Results,
+    Tensors,
+    gradient_shape,
+    saved_rows,
+    statistics_dtype,
+)
 
 
 def _arithmetic_dtype(*tensors: Tensor | None) -> torch.dtype:
@@ -102,9 +111,17 @@ def _add(operands: Tensors, dtype: torch.dtype, options: Options) -> Tensor:
     return total.to(dtype).contiguous()
 
 
+def before_quantizing(wanted: Results, options: Options) -> Results:
+    """The results of the plain call whose output is then quantized in blocks."""
+    return {"output": options.norm_dtype, **{name: wanted[name] for name in OUTPUTS if name in wanted}}
+
+
 def forward(operands: Tensors, wanted: Results, options: Options) -> Tensors:
     if options.group_size is not None:
         return _by_group(forward, operands, wanted, options)
+    if "values" in wanted:
+        results = forward(operands, before_quantizing(wanted, options), options)
+        return {**results, **blocks.quantize(results["output"], operands.get("tensor_scale"), options)}
     input, bias, gate, addend = operands["input"], operands.get("bias"), operands.get("gate"), operands.get("addend")
     results, x = {}, input
     if "residual_out" in wanted:

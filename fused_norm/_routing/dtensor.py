@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core import memory_efficient, torch_private
-from .._core.call import FLOAT8, OUTPUTS, ROW_OPERANDS, Options, Results, Tensors
+from .._core.call import OUTPUTS, ROW_OPERANDS, Options, Results, Tensors, is_quantized
 
 
 def _is_dtensor(tensor: object) -> bool:
@@ -33,8 +33,8 @@ def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _check(operands: Tensors, results: Results, options: Options) -> None:
-    if results["output"] == FLOAT8:
-        raise TypeError("FP8 output takes plain tensors, got a DTensor; pass its to_local()")
+    if is_quantized(results):
+        raise TypeError("Quantized output takes plain tensors, got a DTensor; pass its to_local()")
     if options.dropout_p:
         raise ValueError("dropout_p must be 0 for a DTensor, whose ranks would not agree on a mask; drop out first")
     for name, tensor in operands.items():

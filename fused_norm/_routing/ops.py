@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import eager
-from .._core.call import FLOAT8, OVERWRITES, Options, Results, Tensors, allocate, saved_rows
+from .._core import blocks, eager
+from .._core.call import FLOAT8, OVERWRITES, Options, Results, Tensors, allocate, is_quantized, saved_rows
 from . import autograd
 
 # The argument that gives a result's dtype. A gradient's is its name with "_dtype".
@@ -54,7 +54,10 @@ class _Op:
         return self._returned(eager.run(self.direction, arguments[0], *self.unpack(arguments)), arguments[0])
 
     def _fake(self, *arguments: Any) -> Any:
-        return self._returned(allocate(arguments[0], *self.unpack(arguments)), arguments[0])
+        tensors, results, options = self.unpack(arguments)
+        if "values" in results:
+            results.update(blocks.allocate(arguments[0], options))
+        return self._returned(allocate(arguments[0], tensors, results, options), arguments[0])
 
 
 def _dtype_argument(result: str) -> str:
@@ -81,7 +84,15 @@ _QUANTIZING = [
         "output row_scales residual_out",
         output=FLOAT8,
         row_scales=torch.float32,
-    )
+    ),
+    _Op(
+        "forward_blocks",
+        f"{_OPERANDS}, Tensor? tensor_scale, {_OPTIONS.replace('ScalarType out_dtype', 'ScalarType? out_dtype')}, "
+        "str format, bool power_of_two, ScalarType norm_dtype, SymInt scale_alignment",
+        "values scales output residual_out",
+        values=torch.uint8,
+        scales=torch.uint8,
+    ),
 ]
 _IN_PLACE = [
     _Op(name, f"Tensor(a!) input, Tensor(b!) residual, Tensor? weight, Tensor? bias, {more}", "")
@@ -121,7 +132,7 @@ def _call(ops: list[_Op], arguments: dict[str, Any], results: Results, options: 
 
 
 def forward(operands: Tensors, results: Results, options: Options) -> Tensors:
-    return _call(_QUANTIZING if results["output"] == FLOAT8 else _DIFFERENTIABLE, operands, results, options)
+    return _call(_QUANTIZING if is_quantized(results) else _DIFFERENTIABLE, operands, results, options)
 
 
 def forward_in_place(operands: Tensors, options: Options) -> None:

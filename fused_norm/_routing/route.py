@@ -8,7 +8,7 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from .._core import checks, eager, reference, torch_private
-from .._core.call import FLOAT8, OUTPUTS, Options, Results, Settings, Tensors, saved_rows
+from .._core.call import OUTPUTS, Options, Results, Settings, Tensors, is_quantized, saved_rows
 from . import autograd, context, dtensor, nested, ops, transforms
 from .context import DIRECT, INDIRECT, NEEDS_GRADIENT, PLAIN_TYPES, PROBES, is_direct, survey
 
@@ -29,7 +29,7 @@ def forward(operands: Tensors, results: Results, settings: Settings, memory_effi
 
 def _indirect(operands: Tensors, results: Results, settings: Settings, memory_efficient: bool) -> Tensors:
     """Anything but an eager call on plain, dense tensors."""
-    is_differentiable = "statistics" not in results and results["output"] != FLOAT8
+    is_differentiable = "statistics" not in results and not is_quantized(results)
     if operands["input"].is_nested and is_differentiable:
         return nested.forward(forward, operands, results, settings, memory_efficient)
     options = checks.check_forward(operands, results, settings)

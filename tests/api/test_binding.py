@@ -71,6 +71,8 @@ def test_each_operand_is_checked(native, direction, form):
             kernels.launch(direction, *changed, options)
 
     for name, tensor in (tensors | results).items():
+        if name == "tensor_scale":  # which test_block_scaled.py gives it
+            continue
         assert_refused({name: "tensor"}, match=f"{name} is not a strided tensor")  # so the binding knows this name
         for wrong in [first.clone()] if tensor is None else wrong_versions(tensor):
             assert_refused({name: wrong})

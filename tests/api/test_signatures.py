@@ -13,6 +13,10 @@ RMS = "normalized_shape, weight=None, eps=None, *, bias=None"
 ADD = f"multiplier=None, group_size=None, {OPTIONS}"
 GATE = "activation='silu', gate_first=False, group_size=None"
 FP8 = "residual=None, scale=None, residual_dtype=None, zero_centered=False, persistent=None"
+BLOCKS = (
+    "residual=None, inplace=False, keep_output=False, tensor_scale=None, scale_alignment=1, power_of_two=False, "
+    "residual_dtype=None, zero_centered=False, round_before_weight=False, persistent=None"
+)
 MODULE = (
     "zero_centered=False, round_before_weight=False, persistent=None, residual_dtype=None, out_dtype=None, "
     "dropout_p=0.0, group_size=None, sequence_parallel=False, device=None, dtype=None, normalized_shape=None"
@@ -28,6 +32,9 @@ SIGNATURES = {
     "gated_rms_norm": f"input, gate, {RMS}, {GATE}, {OPTIONS}",
     "layer_norm_fp8": f"input, {LAYER}, {FP8}",
     "rms_norm_fp8": f"input, {RMS}, {FP8}",
+    "quantized_layer_norm": f"input, {LAYER}, format, {BLOCKS}",
+    "quantized_rms_norm": f"input, normalized_shape, weight=None, eps=None, *, format, bias=None, {BLOCKS}",
+    "Quantized": "values, scales, residual_out, output",
     "FastLayerNorm": (
         f"hidden_size=None, eps=1e-05, memory_efficient=False, *, elementwise_affine=True, bias=True, {MODULE}"
     ),

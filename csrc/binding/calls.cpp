@@ -1,0 +1,276 @@
+#include "binding/calls.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <optional>
+#include <tuple>
+
+#include "binding/operands.h"
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+
+namespace py = pybind11;
+
+namespace fused_norm::binding {
+namespace {
+
+// The fields of `Options` in fused_norm/_core/call.py. Those from `kDropoutP` on may be left out.
+enum Option {
+  kShape,
+  kSubtractMean,
+  kEps,
+  kZeroCentered,
+  kRoundBeforeWeight,
+  kPersistent,
+
+  kDropoutP,
+  kGroupSize,
+  kActivation,
+  kGateFirst,
+  kFormat,
+  kPowerOfTwo,
+  kNormDType
+};
+
+// A smaller call on the CPU is not worth releasing the GIL for, or asking torch for its number of threads.
+constexpr int64_t kLargeCallElements = 1 << 14;
+
+constexpr ParameterRules kMultiplierRules{/*may_be_scalar=*/true};
+
+class Options {
+ public:
+  explicit Options(py::handle tuple) : tuple_(tuple.ptr()) {
+    if (!PyTuple_Check(tuple_) || PyTuple_GET_SIZE(tuple_) < kDropoutP) refuse("options", "is not an Options");
+  }
+
+  bool has(Option option) const { return option < PyTuple_GET_SIZE(tuple_); }
+  // None if it is left out.
+  py::handle operator[](Option option) const {
+    return option < kDropoutP || has(option) ? PyTuple_GET_ITEM(tuple_, option) : Py_None;
+  }
+
+  bool is_text(Option option, const char* text) const {
+    PyObject* const value = (*this)[option].ptr();
+    return PyUnicode_Check(value) && PyUnicode_CompareWithASCIIString(value, text) == 0;
+  }
+
+  bool flag(Option option) const {
+    const int truth = PyObject_IsTrue((*this)[option].ptr());
+    if (truth < 0) throw py::error_already_set();
+    return truth;
+  }
+
+  double non_negative(Option option, const char* name) const {
+    const double number = PyFloat_AsDouble((*this)[option].ptr());
+    if (number >= 0) return number;
+    PyErr_Clear();
+    refuse(name, "is not a number of at least 0");
+  }
+
+ private:
+  PyObject* tuple_;
+};
+
+// The arguments of `forward` and `backward`.
+struct Call {
+  Tensors tensors, results;
+  Options options;
+  uintptr_t stream;
+};
+
+Dropout read_dropout(const void* seed, const Options& options) {
+  const double p = options.has(kDropoutP) ? options.non_negative(kDropoutP, "dropout_p") : 0;
+  if (p >= 1) refuse("dropout_p", "is not below 1");
+  if ((p > 0) != (seed != nullptr)) refuse("seed", "must come with dropout and only then");
+  const auto threshold = static_cast<uint32_t>(std::min(p * 65536 + 0.5, 65535.0));
+  return {static_cast<const uint64_t*>(seed), threshold, static_cast<float>(65536.0 / (65536 - threshold))};
+}
+
+Gate read_gate(Operands& operands, Call& call) {
+  const Rows rows = operands.rows(call.tensors, "gate");
+  if (!rows.data) return {};
+  const bool is_silu = call.options.is_text(kActivation, "silu");
+  if (!is_silu && !call.options.is_text(kActivation, "sigmoid")) refuse("activation", "is not silu or sigmoid");
+  return {rows, is_silu ? Activation::kSilu : Activation::kSigmoid, call.options.flag(kGateFirst)};
+}
+
+// Reads all but the parameters and their sets.
+// The statistics are one of forward's results, and one of the tensors that backward reads.
+void read_problem(Operands& operands, Call& call, Tensors& with_statistics, Problem& problem) {
+  problem.rows = operands.row_count();
+  problem.width = operands.width();
+  problem.zero_centered = call.options.flag(kZeroCentered);
+  problem.gate = read_gate(operands, call);
+  const bool has_mean = call.options.flag(kSubtractMean);
+  problem.norm = has_mean ? Norm::kLayer : Norm::kRms;
+  if (const py::handle persistent = call.options[kPersistent]; !persistent.is_none()) {
+    if (!PyBool_Check(persistent.ptr())) refuse("persistent", "is not True, False or None");
+    problem.schedule = call.options.flag(kPersistent) ? Schedule::kPersistent : Schedule::kNonPersistent;
+  }
+  problem.rstd = static_cast<float*>(
+      operands.array(with_statistics, "statistics", Element::kFloat32, {1 + has_mean, problem.rows}));
+  problem.mean = has_mean && problem.rstd ? problem.rstd + problem.rows : nullptr;
+  problem.dropout = read_dropout(operands.array(call.tensors, "seed", Element::kInt64, {1}), call.options);
+}
+
+template <typename Args>
+void run(const Args& args, Operands& operands, const Call& call) {
+  call.tensors.require_all_taken();
+  call.results.require_all_taken();
+  const bool on_cpu = operands.device() == kCpu, is_large = args.rows * args.width >= kLargeCallElements;
+  const int threads = on_cpu && is_large ? thread_count() : 1;
+  const auto attempt = [&](Workspace workspace) {
+    std::optional<py::gil_scoped_release> unlocked;  // any launch may block, if the GPU's queue is full
+    if (!on_cpu || is_large) unlocked.emplace();
+    return on_cpu ? cpu::run(args, workspace, threads) : cuda::run(args, workspace, operands.device(), call.stream);
+  };
+  // A backend asks a second time only if another thread has changed its tuning in between.
+  for (int64_t floats = attempt({}); floats > 0;) floats = attempt(operands.new_workspace(floats));
+}
+
+// `_norm_dtype` in fused_norm/_core/reference.py has the same rule.
+DType norm_dtype(const ForwardArgs& args) {
+  const DType input = args.input.dtype, output = args.output.dtype;
+  if (args.addend.data) return input == output && args.addend.dtype == output ? output : DType::kFloat32;
+  if (!args.gate.data || args.gate.first) return output;
+  return args.round_before_weight && (!args.weight.data || args.weight.dtype == input) ? input : DType::kFloat32;
+}
+
+BlockFormat read_format(const Options& options) {
+  if (options.is_text(kFormat, "fp8_1x128")) return BlockFormat::kFp8;
+  if (options.is_text(kFormat, "mxfp8")) return BlockFormat::kMxFp8;
+  if (options.is_text(kFormat, "nvfp4")) return BlockFormat::kNvFp4;
+  refuse("format", "is unknown");
+}
+
+// The caller allocates the values and the scales, as fused_norm/_core/blocks.py lays them out.
+BlockScaled read_blocks(Operands& operands, Call& call) {
+  BlockScaled blocks{};
+  blocks.format = read_format(call.options);
+  const int64_t rows = operands.row_count(), width = operands.width(), count = width / block_width(blocks.format);
+  if (operands.device() == kCpu) refuse("format", "needs a GPU");
+  if (width % block_width(blocks.format) || rows > INT32_MAX)
+    refuse("format", "needs whole blocks, and under 2**31 rows");
+  const auto bytes = [&](std::string_view name, Element element, int64_t size) {
+    return static_cast<char*>(operands.array(call.results, name, element, {size}));
+  };
+  const int64_t swizzled = (rows + 127) / 128 * 128 * ((count + 3) / 4 * 4);
+  if (blocks.format == BlockFormat::kNvFp4) {
+    blocks.values = bytes("values", Element::kByte, rows * width / 2);
+    blocks.scales = bytes("scales", Element::kFloat8, swizzled);
+    blocks.tensor_scale = static_cast<float*>(operands.array(call.tensors, "tensor_scale", Element::kFloat32, {1}));
+  } else {
+    blocks.values = bytes("values", Element::kFloat8, rows * width);
+    if (blocks.format == BlockFormat::kMxFp8) {
+      blocks.scales = bytes("scales", Element::kByte, swizzled);
+    } else {
+      std::tie(blocks.scales, blocks.scale_stride) = operands.columns(call.results, "scales", count);
+      blocks.power_of_two = call.options.flag(kPowerOfTwo);
+    }
+  }
+  for (const char* array : {blocks.values, blocks.scales})
+    if (rows > 0 && (!array || reinterpret_cast<uintptr_t>(array) % 16))
+      refuse("format", "needs values and scales, aligned to 16 bytes");
+  return blocks;
+}
+
+// What the kernels can combine in one forward.
+void check_form(const ForwardArgs& args) {
+  if (!args.output.data && !args.blocks.values) refuse("output", "is missing");
+  if ((args.residual.data || args.dropout.seed || args.multiplier.data) && !args.residual_out.data)
+    refuse("residual_out", "is missing");
+  if ((args.residual_out.data != nullptr) + (args.gate.data != nullptr) + (args.addend.data != nullptr) > 1)
+    refuse("forward", "takes only one of residual_out, gate and addend");
+  const bool fp8 = args.output.dtype == DType::kFloat8;
+  if ((args.given_scale != nullptr) + (args.row_scales != nullptr) != fp8)
+    refuse("output", "needs one kind of scale if it is FP8, and none otherwise");
+  if (fp8 && args.round_before_weight) refuse("output", "is FP8, which does not support round_before_weight");
+  if ((fp8 || args.blocks.values) && (args.dropout.seed || args.multiplier.data || args.gate.data || args.addend.data))
+    refuse("a quantized result", "goes with no dropout, multiplier, gate or addend");
+  if (args.blocks.values && args.output.data && args.output.dtype != args.norm_dtype)
+    refuse("output", "does not have norm_dtype");
+}
+
+}  // namespace
+
+void forward(py::handle tensors, py::handle results, py::handle options, uintptr_t stream) {
+  Call call{{tensors, false}, {results, true}, Options(options), stream};
+  Operands operands(call.tensors, "input", call.options[kShape], call.options[kGroupSize]);
+  ForwardArgs args{};
+  read_problem(operands, call, call.results, args);
+  args.weight = operands.parameter(call.tensors, "weight");
+  args.bias = operands.parameter(call.tensors, "bias");
+  args.multiplier = operands.parameter(call.tensors, "multiplier", kMultiplierRules);
+  args.sets = operands.sets();
+  args.input = operands.first();
+  args.addend = operands.rows(call.tensors, "addend");
+  args.residual = operands.rows(call.tensors, "residual");
+  args.given_scale = static_cast<float*>(operands.array(call.tensors, "scale", Element::kFloat32, {1}));
+  args.output = operands.rows(call.results, "output", &args.input, /*may_be_fp8=*/true);
+  args.residual_out = operands.rows(call.results, "residual_out", &args.residual);
+  args.row_scales = operands.per_row(call.results, "row_scales");
+  args.eps = call.options[kEps].is_none() ? FLT_EPSILON : static_cast<float>(call.options.non_negative(kEps, "eps"));
+  args.round_before_weight = call.options.flag(kRoundBeforeWeight);
+  const bool has_blocks = !call.options[kFormat].is_none();
+  if (has_blocks) args.blocks = read_blocks(operands, call);
+  args.norm_dtype = has_blocks ? read_dtype(call.options[kNormDType], "norm_dtype") : norm_dtype(args);
+  if (args.rows == 0) return;
+  check_form(args);
+  run(args, operands, call);
+}
+
+void backward(py::handle tensors, py::handle results, py::handle options, uintptr_t stream) {
+  Call call{{tensors, false}, {results, true}, Options(options), stream};
+  Operands operands(call.tensors, "grad_output", call.options[kShape], call.options[kGroupSize]);
+  BackwardArgs args{};
+  read_problem(operands, call, call.tensors, args);
+  args.grad_output = operands.first();
+  args.grad_residual_out = operands.rows(call.tensors, "grad_residual_out");
+  const Rows source = operands.rows(call.tensors, "source"), output = operands.rows(call.tensors, "output");
+  args.from_output = output.data != nullptr;
+  args.saved = args.from_output ? output : source;
+  args.grad_input = operands.rows(call.results, "grad_input");
+  args.grad_residual = operands.rows(call.results, "grad_residual");
+  args.input = operands.rows(call.tensors, "input");
+  args.grad_gate = operands.rows(call.results, "grad_gate");
+  const ParameterRules rules{/*may_be_scalar=*/false, /*may_vary_by_row=*/!args.from_output};
+  std::tie(args.weight, args.grad_weight) =
+      operands.parameter(call.tensors, "weight", call.results, "grad_weight", rules);
+  std::tie(args.bias, args.grad_bias) = operands.parameter(call.tensors, "bias", call.results, "grad_bias", rules);
+  std::tie(args.multiplier, args.grad_multiplier) =
+      operands.parameter(call.tensors, "multiplier", call.results, "grad_multiplier", kMultiplierRules);
+  args.sets = operands.sets();
+  args.rebuild_failed = operands.host_flag(call.tensors, "rebuild_failed");
+
+  if (args.rows && args.from_output == (source.data != nullptr)) refuse("backward", "needs either source or output");
+  if (args.rows && !args.rstd) refuse("statistics", "is missing");
+  if (args.rows && !args.grad_multiplier.data != !args.input.data)
+    refuse("input", "must come with grad_multiplier and only then");
+  if (args.grad_multiplier.data && !args.multiplier.data) refuse("multiplier", "is missing");
+  if (args.grad_gate.data && !args.gate.data) refuse("gate", "is missing");
+  if (args.gate.data &&
+      (args.grad_residual_out.data || args.grad_residual.data || args.multiplier.data || args.dropout.seed))
+    refuse("gate", "goes with no residual, multiplier or dropout");
+  if (args.from_output && (args.gate.data || args.multiplier.data))
+    refuse("output", "cannot stand for the source with a gate or a multiplier");
+  if (!args.from_output && (!args.gate.data || args.gate.first)) args.bias = {};
+  run(args, operands, call);
+}
+
+bool can_rebuild_on_cpu(py::handle dict, py::handle tuple) {
+  Tensors tensors(dict, false);
+  const Options options(tuple);
+  Operands operands(tensors, "output", options[kShape], options[kGroupSize]);
+  if (operands.device() != kCpu) refuse("output", "is not on the CPU");
+  constexpr ParameterRules kBySet{/*may_be_scalar=*/false, /*may_vary_by_row=*/false};
+  Problem problem{};
+  problem.width = operands.width();
+  problem.zero_centered = options.flag(kZeroCentered);
+  problem.weight = operands.parameter(tensors, "weight", kBySet);
+  problem.bias = operands.parameter(tensors, "bias", kBySet);
+  problem.sets = operands.sets();
+  tensors.require_all_taken();
+  return cpu::can_rebuild_all(problem, operands.first().dtype);
+}
+
+}  // namespace fused_norm::binding
