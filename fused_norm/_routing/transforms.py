@@ -48,7 +48,7 @@ class _Transformable(torch.autograd.Function):
     def vmap(info: Any, in_dims: tuple, *arguments: Any) -> Any:
         """The batch becomes one more leading dimension, along which a batch of parameters varies."""
         call = arguments[-1]
-        operands, dims, forward = call.name(arguments[:-1]), call.name(in_dims[:-1]), call.forward
+        operands, dims = call.name(arguments[:-1]), call.name(in_dims[:-1])
         rank = operands["input"].dim() + (dims["input"] is None)
         for name, tensor in operands.items():
             if tensor is not None and name in ROW_OPERANDS:
@@ -59,10 +59,9 @@ class _Transformable(torch.autograd.Function):
             elif dims[name] is not None:
                 batch = tensor.movedim(dims[name], 0)
                 operands[name] = batch.reshape(len(batch), *[1] * (rank - batch.dim()), *batch.shape[1:])
-                forward = reference.forward
             elif tensor is not None and tensor.dim() == rank - 1:
                 operands[name] = tensor.unsqueeze(0)
-        outputs = autograd.outputs(forward(operands, dict(call.results), call.options))
+        outputs = autograd.outputs(call.forward(operands, dict(call.results), call.options))
         return outputs, (0,) * len(outputs)
 
 

@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from backends import running_on
+from fusion_cases import FUSIONS
 from stack_cases import (
     FUNCTIONS,
     WIDTH,
@@ -179,6 +180,28 @@ def sharded_width(mesh, backend):
     assert_functions_match(mesh, backend, (8,), (Shard(1), Shard(0), Shard(0), Shard(0)))
 
 
+def fusions(mesh, backend):
+    """The rows are sharded along samples, uneven tokens, heads and the width in turn."""
+    for fusion in FUSIONS.values():
+        given = fusion.operands()
+        expected = with_gradients(fusion(*given), given)
+        for dim in range(4):
+            placements = [Shard(dim) if tensor.shape == given[0].shape else Replicate() for tensor in given]
+            assert_near(distributed_results(mesh, fusion, given, placements), expected)
+
+
+def parameters_sharded_with_their_rows(mesh, backend):
+    given = FUSIONS["multiplier"].operands()
+    spread = [distribute_tensor(tensor.detach(), mesh, [Shard(0)]).requires_grad_() for tensor in given]
+    with CommDebugMode() as communication:
+        output = FUSIONS["multiplier"](*spread)[0]
+        output.to_local().sin().sum().backward()
+    assert communication.get_total_counts() == 0 and backend.calls == 2
+    expected = torch.autograd.grad(FUSIONS["multiplier"](*given)[0].sin().sum(), given)
+    assert all(tensor.grad.placements == (Shard(0),) for tensor in spread)
+    assert_near([tensor.grad.full_tensor() for tensor in spread], expected)
+
+
 def compiled(mesh, backend):
     if torch.__version__ < "2.6":
         pytest.skip("compiling to_local(grad_placements=...) needs torch 2.6")
@@ -217,6 +240,8 @@ def mistakes(mesh, backend):
         fused_norm.add_layer_norm(spread, spread, 64, dropout_p=0.1)
     with pytest.raises(TypeError, match="to_local"):
         fused_norm.layer_norm_fp8(spread, 64)
+    with pytest.raises(TypeError, match="to_local"):
+        fused_norm.quantized_rms_norm(spread, 64, format="mxfp8")
     with pytest.raises(ValueError, match="residual is written, so it must not be a partial sum"):
         fused_norm.add_rms_norm_(spread, DTensor.from_local(x, mesh, [Partial()]), 64)
     assert backend.calls == 0
@@ -233,6 +258,8 @@ CASES = [
     uneven_and_empty_shards,
     replicated_rows,
     sharded_width,
+    fusions,
+    parameters_sharded_with_their_rows,
     compiled,
     partial_input,
     in_place,

@@ -13,6 +13,8 @@ WIDTH = 40
 EPS = 1e-5
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
+PUBLIC_FUNCTIONS = [name for name in fused_norm.functional.__all__ if name.islower()]
+
 # Every differentiable function, as (input, residual, weight, bias) -> a tuple of outputs.
 FUNCTIONS = {
     "layer_norm": lambda x, r, w, b: (fused_norm.layer_norm(x, x.shape[-1], w, b, EPS),),

@@ -3,7 +3,16 @@ import io
 
 import pytest
 import torch
-from stack_cases import FUNCTIONS, WIDTH, assert_near, assert_same_bits, operands, randomized, with_gradients
+from stack_cases import (
+    FUNCTIONS,
+    PUBLIC_FUNCTIONS,
+    WIDTH,
+    assert_near,
+    assert_same_bits,
+    operands,
+    randomized,
+    with_gradients,
+)
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -101,13 +110,17 @@ def test_symbolic_trace_keeps_a_module_s_options(cuda):
 def every_function(x, r, w, b):
     outputs = [call(x, r, w, b)[0] for name, call in FUNCTIONS.items() if name.islower()]
     in_place = fused_norm.add_layer_norm_(x.clone(), r.clone(), WIDTH), fused_norm.add_rms_norm_(x * 2, r * 2, WIDTH)
-    return outputs, in_place, fused_norm.layer_norm_fp8(x, WIDTH)[1], fused_norm.rms_norm_fp8(x, WIDTH)[1]
+    gated = fused_norm.gated_layer_norm(x, r, WIDTH, w, b), fused_norm.gated_rms_norm(x, r, WIDTH, w, group_size=8)
+    scales = [norm(x, WIDTH)[1] for norm in (fused_norm.layer_norm_fp8, fused_norm.rms_norm_fp8)]
+    for norm in (fused_norm.quantized_layer_norm, fused_norm.quantized_rms_norm):
+        scales.append(norm(x[..., :32], 32, format="nvfp4").scales.float())
+    return outputs, in_place, gated, scales
 
 
 def test_symbolic_trace_records_each_function_as_one_call():
     traced, given = torch.fx.symbolic_trace(every_function), operands("cpu", requires_grad=False)
     recorded = [node.target for node in traced.graph.nodes if "fused_norm" in getattr(node.target, "__module__", "")]
-    assert sorted(function.__name__ for function in recorded) == fused_norm.functional.__all__
+    assert sorted(function.__name__ for function in recorded) == PUBLIC_FUNCTIONS
     assert_same_bits(traced(*given), every_function(*given))
 
 
@@ -121,6 +134,6 @@ def test_a_symbolic_trace_can_be_saved_and_loaded(block):
 @pytest.mark.parametrize("pre_dispatch", [False, True])
 def test_make_fx_on_real_tensors_records_the_ops(pre_dispatch):
     graph = make_fx(every_function, pre_dispatch=pre_dispatch)(*operands("cpu", requires_grad=False))
-    assert graph.code.count("torch.ops.fused_norm.") == len(fused_norm.functional.__all__)
+    assert graph.code.count("torch.ops.fused_norm.") == len(PUBLIC_FUNCTIONS)
     given = operands("cpu", requires_grad=False)
     assert_same_bits(graph(*given), every_function(*given))

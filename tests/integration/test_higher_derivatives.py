@@ -102,6 +102,13 @@ def vectorized_jacobian(call, given):
     return [of_output(0), of_output(-1)]
 
 
+def ensemble(call, given):
+    x, r, w, b = given
+    weights, biases = torch.stack([w, b, w * b]), torch.stack([b, w, -b], dim=1)
+    shared_input = func.vmap(call, in_dims=(None, None, 0, 1))(x, r, weights, biases)
+    return *shared_input, *func.vmap(call, in_dims=(1, 1, 0, None))(x, r, weights, b)
+
+
 def functionalize(call, given):
     return func.functionalize(call)(*given)
 
@@ -118,18 +125,12 @@ def functionalize(call, given):
         jacrev_twice,
         backward_through_vmap,
         vectorized_jacobian,
+        ensemble,
     ],
 )
 def test_transforms_that_run_forward_on_the_kernels(cuda, name, transform):
     assert_transforms_alike(transform, name, operands(cuda.device, (2, 3), 8, requires_grad=False))
     assert cuda.calls > 0
-
-
-def ensemble(call, given):
-    x, r, w, b = given
-    weights, biases = torch.stack([w, b, w * b]), torch.stack([b, w, -b], dim=1)
-    shared_input = func.vmap(call, in_dims=(None, None, 0, 1))(x, r, weights, biases)
-    return *shared_input, *func.vmap(call, in_dims=(1, 1, 0, None))(x, r, weights, b)
 
 
 def jvp(call, given):
@@ -147,7 +148,7 @@ def hessian(call, given):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize("transform", [ensemble, jvp, dual_tensors, hessian, functionalize])
+@pytest.mark.parametrize("transform", [jvp, dual_tensors, hessian, functionalize])
 def test_transforms_that_use_torch_ops(name, transform):
     assert_transforms_alike(transform, name, operands("cpu", (2, 3), 8, requires_grad=False))
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from stack_cases import FUNCTIONS, WIDTH, assert_same_bits, operands, with_gradients
+from stack_cases import FUNCTIONS, PUBLIC_FUNCTIONS, WIDTH, assert_same_bits, operands, with_gradients
 from torch.overrides import TorchFunctionMode
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
@@ -25,12 +25,13 @@ class Log(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("name", fused_norm.functional.__all__)
+@pytest.mark.parametrize("name", PUBLIC_FUNCTIONS)
 def test_each_function_mode_sees_the_public_function_and_nothing_inside_it(native, name):
-    function, (x, r, w, _) = getattr(fused_norm, name), operands(native.device, requires_grad=False)
-    rows = (x, r) if name.startswith("add") else (x,)
+    function, (x, r, w, _) = getattr(fused_norm, name), operands(native.device, width=32, requires_grad=False)
+    rows = (x, r) if name.startswith(("add", "gated")) else (x,)
+    options = {"format": "mxfp8"} if name.startswith("quantized") else {}
     with Log() as outer, Log() as inner:
-        function(*rows, WIDTH, w)
+        function(*rows, 32, w, **options)
     assert outer.functions == inner.functions == [function] and native.calls == 1
 
 
