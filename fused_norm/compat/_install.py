@@ -10,7 +10,21 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from . import apex, dropout_layer_norm, fast_layer_norm, fused_layer_norm_cuda, ipex, lightop, vllm
+import torch
+
+from . import (
+    apex,
+    dropout_layer_norm,
+    fast_layer_norm,
+    fla,
+    flash_attn,
+    flashinfer,
+    fused_layer_norm_cuda,
+    ipex,
+    lightop,
+    mamba_ssm,
+    vllm,
+)
 
 
 def _exports(source: ModuleType, names: Iterable[str] | None = None) -> dict[str, Any]:
@@ -21,6 +35,12 @@ _APEX_MODULES = ("FusedLayerNorm", "FusedRMSNorm", "MixedFusedLayerNorm", "Mixed
 _APEX_CONTRIB = ("FastLayerNorm", "FastLayerNormFN", "_fast_layer_norm")
 _APEX_AUTOCAST = ("_cast_if_autocast_enabled", "_get_autocast_dtypes", "_get_current_dtype")
 _APEX_NORMALIZATION = [name for name in apex.__all__ if name not in _APEX_CONTRIB + _APEX_AUTOCAST]
+_FLA_MODULES = ("FusedLayerNormGated", "FusedLayerNormSwishGate", "FusedRMSNormGated", "FusedRMSNormSwishGate")
+_FLA_FILES = {
+    "fused_norm_gate": _exports(fla, [*_FLA_MODULES, "layer_norm_gated", "rms_norm_gated"]),
+    "l2norm": _exports(fla, ["L2Norm", "l2_norm", "l2norm"]),
+    "layernorm_gated": _exports(fla, ["LayerNormGated", "RMSNormGated", "layernorm_fn", "rmsnorm_fn"]),
+}
 
 # For each library, what we supply in each of its modules. A package comes before the modules in it.
 _LIBRARIES: dict[str, dict[str, dict[str, Any]]] = {
@@ -43,7 +63,35 @@ _LIBRARIES: dict[str, dict[str, dict[str, Any]]] = {
         "intel_extension_for_pytorch.llm": {},
         "intel_extension_for_pytorch.llm.functional": _exports(ipex),
     },
+    "flash_attn": {
+        "flash_attn": {},
+        "flash_attn.ops": {},
+        "flash_attn.ops.triton": {},
+        "flash_attn.ops.triton.layer_norm": _exports(flash_attn),
+    },
+    "mamba_ssm": {
+        "mamba_ssm": {},
+        "mamba_ssm.ops": {},
+        "mamba_ssm.ops.triton": {},
+        "mamba_ssm.ops.triton.layer_norm": _exports(mamba_ssm, ["RMSNorm", "layer_norm_fn", "rms_norm_fn"]),
+        "mamba_ssm.ops.triton.layernorm_gated": {
+            "LayerNorm": mamba_ssm.LayerNormGated,
+            "RMSNorm": mamba_ssm.RMSNormGated,
+            **_exports(mamba_ssm, ["layernorm_fn", "rmsnorm_fn"]),
+        },
+    },
+    "fla": {  # its later releases keep the same files in `modules.norm`
+        "fla": {},
+        "fla.modules": _exports(fla, [*_FLA_MODULES, "L2Norm"]),
+        "fla.modules.norm": _exports(fla, [*_FLA_MODULES, "L2Norm", "LayerNormGated", "RMSNormGated"]),
+        **{f"fla.modules.{file}": exports for file, exports in _FLA_FILES.items()},
+        **{f"fla.modules.norm.{file}": exports for file, exports in _FLA_FILES.items()},
+    },
+    "flashinfer": {"flashinfer": _exports(flashinfer), "flashinfer.norm": _exports(flashinfer)},
 }
+# These libraries are known for their attention and scan kernels, which we do not supply. So `find_spec` must not
+# report their stand-ins: transformers, for one, takes a spec as proof of the kernels.
+_KERNEL_LIBRARIES = ("flash_attn", "mamba_ssm", "fla", "flashinfer")
 
 _ABSENT = object()
 _changes: list[tuple[dict[str, Any], str, Any, Any]] = []  # namespace, key, the old value and ours
@@ -54,6 +102,15 @@ def _put(namespace: dict[str, Any], key: str, value: Any) -> None:
     if old is not value:
         _changes.append((namespace, key, old, value))
         namespace[key] = value
+
+
+_unfiltered_find_spec = importlib.util.find_spec
+
+
+def _find_spec(name: str, package: str | None = None) -> ModuleSpec | None:
+    """Replaces `importlib.util.find_spec`, which has no way to answer None for a module that is in `sys.modules`."""
+    spec = _unfiltered_find_spec(name, package)
+    return None if spec is not None and spec.loader_state is _ABSENT else spec
 
 
 def _stand_in(name: str, is_package: bool, failure: Exception) -> ModuleType:
@@ -73,6 +130,10 @@ def _stand_in(name: str, is_package: bool, failure: Exception) -> ModuleType:
                 RuntimeWarning,
                 stacklevel=4,
             )
+    elif name in _KERNEL_LIBRARIES:
+        spec.loader_state = _ABSENT
+        # torch.compile folds a call of the original into a constant, and could not trace ours.
+        _put(vars(importlib.util), "find_spec", torch.compiler.assume_constant_result(_find_spec))
     return importlib.util.module_from_spec(spec)
 
 
@@ -108,8 +169,13 @@ def install(*names: str) -> None:
     for module in supplied:
         modules[module] = _load(module, module in packages)
     for module, exports in supplied.items():
+        namespace = vars(modules[module])
+        # These libraries' own classes call the functions that we replace. They must stay, because a block chooses
+        # between RMSNorm and LayerNorm by `isinstance`, with the class that it imported before we came.
+        keeps_classes = module.partition(".")[0] in _KERNEL_LIBRARIES
         for key, value in exports.items():
-            _put(vars(modules[module]), key, value)
+            if not (keeps_classes and isinstance(namespace.get(key), type)):
+                _put(namespace, key, value)
 
 
 def uninstall() -> None:

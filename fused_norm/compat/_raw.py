@@ -9,6 +9,7 @@ from .._core import arguments, checks
 from .._core.call import Options, Results, Tensors, statistics_dtype
 from .._routing import route
 from .._routing.context import without_gradients
+from ._affine import check_shared
 from ._dtypes import dtype_of
 
 
@@ -16,6 +17,7 @@ from ._dtypes import dtype_of
 def forward(operands: Tensors, wanted: Results, options: Options) -> Tensors:
     """The results include "statistics": a flat rstd, then for LayerNorm a flat mean."""
     dtype_of("input", operands["input"])
+    check_shared(options.shape, weight=operands.get("weight"), bias=operands.get("bias"))
     return route.forward(operands, {**wanted, "statistics": torch.float32}, options)
 
 
@@ -30,6 +32,7 @@ def backward(
     from_output: bool = False,
 ) -> Tensors:
     """`saved` is what forward normalized or, with `from_output`, forward's output: then no mean is needed."""
+    check_shared(options.shape, weight=tensors.get("weight"), bias=tensors.get("bias"))
     options = checks.check_forward({**tensors, "input": saved}, {}, options)
     named = {"the saved rstd": rstd}
     if options.subtract_mean:

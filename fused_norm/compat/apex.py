@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import functional
 from .._core.call import Options, Shape, output_dtype
 from .._routing import route
-from ._affine import AffineNorm, reset
+from ._affine import AffineNorm, check_shared, reset
 from ._dtypes import HALVES, dtype_of, next_layer_dtype
 
 __all__ = [
@@ -89,6 +89,7 @@ def fused_layer_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
+    check_shared(normalized_shape, weight=weight, bias=bias)
     return functional.layer_norm(input, normalized_shape, weight, bias, eps, memory_efficient=memory_efficient)
 
 
@@ -101,6 +102,7 @@ def mixed_dtype_fused_layer_norm_affine(
     memory_efficient: bool = False,
 ) -> Tensor:
     dtype = _unless_autocast(input, dtype_of("weight", weight))
+    check_shared(normalized_shape, weight=weight, bias=bias)
     return functional.layer_norm(
         input, normalized_shape, weight, bias, eps, out_dtype=dtype, memory_efficient=memory_efficient
     )
@@ -115,6 +117,7 @@ def fused_layer_norm(
 def fused_rms_norm_affine(
     input: Tensor, weight: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
+    check_shared(normalized_shape, weight=weight)
     return functional.rms_norm(input, normalized_shape, weight, eps, memory_efficient=memory_efficient)
 
 
@@ -122,6 +125,7 @@ def mixed_dtype_fused_rms_norm_affine(
     input: Tensor, weight: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
     dtype = _unless_autocast(input, dtype_of("weight", weight))
+    check_shared(normalized_shape, weight=weight)
     return functional.rms_norm(input, normalized_shape, weight, eps, out_dtype=dtype, memory_efficient=memory_efficient)
 
 
@@ -134,6 +138,7 @@ def manual_rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | Non
     dtype = torch.float32 if weight is None else dtype_of("weight", weight)
     if dtype not in HALVES:
         dtype = torch.promote_types(dtype, dtype_of("input", input))
+    check_shared(normalized_shape, weight=weight)
     return functional.rms_norm(input, normalized_shape, weight, eps, out_dtype=dtype)
 
 
@@ -158,6 +163,7 @@ def _record(
     mixed: bool = False,
 ) -> Tensor:
     dtype = dtype_of("weight", weight) if mixed else dtype_of("input", input)
+    check_shared(shape, weight=weight, bias=bias)
     operands = {"input": input, "weight": weight, "bias": bias}
     return route.record(ctx, operands, output_dtype(input, dtype), Options(shape, subtract_mean, eps), memory_efficient)
 
@@ -293,6 +299,7 @@ class FusedRMSNorm(_FusedNorm):
         if torch.jit.is_scripting():
             return torch.rms_norm(input, self.normalized_shape, self.weight, self.eps)
         dtype = _unless_autocast(input, next_layer_dtype(input, self.weight))
+        check_shared(self.normalized_shape, weight=self.weight)
         return functional.rms_norm(
             input, self.normalized_shape, self.weight, self.eps, out_dtype=dtype, memory_efficient=self.memory_efficient
         )

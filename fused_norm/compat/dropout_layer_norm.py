@@ -13,7 +13,8 @@ from .._core import arguments
 from .._core.call import Options, statistics_dtype
 from .._routing.context import without_gradients
 from . import _raw
-from ._dtypes import dtype_of
+from ._dtypes import dtype_of, stream_dtype
+from ._masks import draw_mask, drop, drop_and_add
 
 __all__ = [
     "dropout_add_ln_bwd",
@@ -21,26 +22,6 @@ __all__ = [
     "dropout_add_ln_parallel_residual_bwd",
     "dropout_add_ln_parallel_residual_fwd",
 ]
-
-
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.to(statistics_dtype(tensor))
-
-
-def _draw_mask(like: Tensor, dropout_p: float, generator: torch.Generator | None) -> Tensor | None:
-    if dropout_p == 0:
-        return None
-    return torch.empty(like.shape, dtype=torch.uint8, device=like.device).bernoulli_(1 - dropout_p, generator=generator)
-
-
-def _drop(rows: Tensor, mask: Tensor | None, dropout_p: float) -> Tensor:
-    """Returns fp32."""
-    if dropout_p == 0:
-        return _widen(rows)
-    if mask is None or mask.shape != rows.shape:
-        got = None if mask is None else tuple(mask.shape)
-        raise ValueError(f"dropout_p is {dropout_p}, so dmask must have shape {tuple(rows.shape)}, got {got}")
-    return torch.where(mask.bool(), _widen(rows) * (1 / (1 - dropout_p)), 0.0)
 
 
 def _scale_rows(rows: Tensor, rowscale: Tensor | None, constant: float | None) -> Tensor:
@@ -90,10 +71,8 @@ def _add_and_normalize(
     is_rms_norm: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
     """Returns z, x, mu and rsigma. `prepared` is what the masks, scales and subsets made of x0, if there are any."""
-    wanted = {"output": x0.dtype}
-    if residual is not None:
-        wanted["residual_out"] = dtype_of("residual", residual)
-    elif (sum_dtype := statistics_dtype(x0) if residual_in_fp32 else x0.dtype) != x0.dtype or prepared is not None:
+    wanted, sum_dtype = {"output": x0.dtype}, stream_dtype(x0, residual, residual_in_fp32)
+    if residual is not None or prepared is not None or sum_dtype != x0.dtype:
         wanted["residual_out"] = sum_dtype
     operands = {"input": x0 if prepared is None else prepared, "residual": residual, "weight": gamma, "bias": beta}
     results = _raw.forward(operands, wanted, Options(x0.shape[-1:], not is_rms_norm, epsilon))
@@ -155,9 +134,9 @@ def dropout_add_ln_fwd(
     dtype_of("x0", x0)
     dropout_p = arguments.as_dropout_p(dropout_p)
     has_subsets = _has_subsets(x0_subset_, z_subset_, x0)
-    dmask, prepared = _draw_mask(x0, dropout_p, gen_), None
+    dmask, prepared = draw_mask(x0, dropout_p, gen_), None
     if has_subsets or dmask is not None or rowscale_ is not None or colscale_ is not None:
-        prepared = _scale_rows(_drop(x0, dmask, dropout_p), rowscale_, rowscale_const if has_subsets else None)
+        prepared = _scale_rows(drop(x0, dmask, dropout_p), rowscale_, rowscale_const if has_subsets else None)
         prepared = _scale_columns(prepared, colscale_)
         if has_subsets:
             prepared = _gather(prepared, x0_subset_)
@@ -199,7 +178,7 @@ def dropout_add_ln_bwd(
         return [dx0, dresidual, *totals, *parts]
     if has_subsets:
         dx0 = _scatter(dx0, x0_subset_, x0_numrows)
-    dx0 = _scale_rows(_drop(dx0, dmask_, dropout_p), rowscale_, rowscale_const if has_subsets else None)
+    dx0 = _scale_rows(drop(dx0, dmask_, dropout_p), rowscale_, rowscale_const if has_subsets else None)
     results = [_scale_columns(dx0, colscale_).to(dtype), dresidual, *totals, *parts]
     if colscale_ is not None:
         arguments.check_like("x0", x0_, dx0.shape, "its gradient", dx0)
@@ -225,12 +204,9 @@ def dropout_add_ln_parallel_residual_fwd(
     """Returns [z0, z1, x, dmask0, dmask1, mu, rsigma]: two norms of `x = dropout(x0) + dropout(x1) + residual`."""
     dtype = dtype_of("x0", x0)
     dropout_p = arguments.as_dropout_p(dropout_p)
-    dmask0, dmask1, z1 = _draw_mask(x0, dropout_p, gen_), None, None
-    prepared = None if dmask0 is None and x1_ is None else _drop(x0, dmask0, dropout_p)
-    if x1_ is not None:
-        arguments.check_like("x1", x1_, x0.shape, "x0", x0)
-        dmask1 = _draw_mask(x1_, dropout_p, gen_)
-        prepared = _drop(x1_, dmask1, dropout_p) + prepared  # type: ignore[operator]
+    prepared = dmask0 = dmask1 = z1 = None
+    if dropout_p != 0 or x1_ is not None:
+        prepared, dmask0, dmask1 = drop_and_add(x0, x1_, dropout_p, gen_)
     z0, x, mu, rsigma = _add_and_normalize(
         x0, prepared, residual, gamma0, beta0_, epsilon, residual_in_fp32, is_rms_norm
     )
@@ -267,6 +243,6 @@ def dropout_add_ln_parallel_residual_bwd(
     if dz1_ is not None and gamma1_ is not None:  # the second norm's gradient joins the sum's own
         dx_, _, totals1, parts1 = _norm_gradients(dz1_, dx_, x, mu, rsigma, gamma1_, is_rms_norm, wide, False)
     dsum, dresidual, totals0, parts0 = _norm_gradients(dz0, dx_, x, mu, rsigma, gamma0, is_rms_norm, wide, has_residual)
-    dx0 = _drop(dsum, dmask0_, dropout_p).to(dtype)
-    dx1 = _drop(dsum, dmask1_, dropout_p).to(dtype, copy=True) if has_x1 else None
+    dx0 = drop(dsum, dmask0_, dropout_p).to(dtype)
+    dx1 = drop(dsum, dmask1_, dropout_p).to(dtype, copy=True) if has_x1 else None
     return [dx0, dx1, dresidual, *totals0, *totals1, *parts0, *parts1]

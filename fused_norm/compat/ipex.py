@@ -5,7 +5,7 @@ from torch import Tensor
 from .._core.call import Options, sum_dtype
 from .._core.memory import OverlapError
 from .._routing import route
-from ._dtypes import dtype_of
+from ._affine import row_shape
 
 __all__ = ["add_layer_norm", "add_rms_norm"]
 
@@ -19,9 +19,9 @@ def _add_norm(
     eps: float,
     add_back: bool,
 ) -> Tensor:
-    wanted = {"output": dtype_of("x", x)}
+    options = Options(row_shape("x", x, weight=weight, bias=bias), subtract_mean, eps)
+    wanted = {"output": x.dtype}
     operands = {"input": x, "residual": residual, "weight": weight, "bias": bias}
-    options = Options(x.shape[-1:], subtract_mean, eps)
     if residual is not None:
         wanted["residual_out"] = sum_dtype(x, residual)
     if residual is None or not add_back:

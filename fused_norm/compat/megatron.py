@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import functional
 from .._core.call import Shape
 from . import apex
-from ._affine import AffineNorm, reset
+from ._affine import AffineNorm, check_shared, reset
 from ._dtypes import dtype_of, next_layer_dtype
 
 __all__ = ["FusedNorm", "LightopRMSNorm", "MixedFusedLayerNorm", "MixedFusedRMSNorm", "RMSNorm"]
@@ -23,6 +23,7 @@ class _MegatronNorm(AffineNorm):
         self, input: Tensor, weight: Tensor, bias: Tensor | None, subtract_mean: bool, **options: Any
     ) -> Tensor:
         dtype = next_layer_dtype(input, weight)
+        check_shared(self.normalized_shape, weight=weight, bias=bias)
         norm = functional.layer_norm if subtract_mean else functional.rms_norm
         return norm(input, self.normalized_shape, weight, bias=bias, eps=self.eps, out_dtype=dtype, **options)
 
@@ -121,6 +122,7 @@ class RMSNorm(_MegatronNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = torch.promote_types(dtype_of("x", x), self.weight.dtype)
+        check_shared(self.normalized_shape, weight=self.weight)
         return functional.rms_norm(
             x, self.normalized_shape, self.weight, self.eps, round_before_weight=True, out_dtype=dtype
         )
@@ -139,6 +141,7 @@ class LightopRMSNorm(_MegatronNorm):
         reset(self.weight)
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
+        check_shared(self.normalized_shape, weight=self.weight)
         return functional.rms_norm(inp, self.normalized_shape, self.weight, self.eps, out_dtype=dtype_of("inp", inp))
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
+from ._affine import check_shared
 from ._dtypes import dtype_of
 
 __all__ = ["FastLayerNorm", "FastRMSNorm"]
@@ -35,6 +36,7 @@ class FastLayerNorm(torch.nn.LayerNorm):
     def forward(self, hidden_states: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Returns the norm of `hidden_states + residual`, and that sum."""
         dtypes = _dtypes(hidden_states, residual)
+        check_shared(self.normalized_shape, weight=self.weight, bias=self.bias)
         return functional.add_layer_norm(
             hidden_states, residual, self.normalized_shape, self.weight, self.bias, self.eps, **dtypes
         )

@@ -1,6 +1,7 @@
 """Operands for the tests of `fused_norm.compat`, and their judgement by the float64 accuracy rule."""
 
 import contextlib
+import inspect
 import math
 
 import torch
@@ -86,3 +87,32 @@ def saved_tensors():
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         yield addresses
+
+
+def norm64(x, weight, bias, subtract_mean, eps=EPS, group_size=None):
+    """The norm in float64 torch ops, through which gradients flow to the operands."""
+    groups = x.double().unflatten(-1, (-1, group_size or x.shape[-1]))
+    if subtract_mean:
+        groups = groups - groups.mean(-1, keepdim=True)
+    y = (groups / (groups.square().mean(-1, keepdim=True) + eps).sqrt()).flatten(-2)
+    return y * (1 if weight is None else weight.double()) + (0 if bias is None else bias.double())
+
+
+def assert_same_function(results, expected, *operands):
+    """Holds the results, and their gradients for each operand that requires one, to those of a float64 formula."""
+    leaves = [operand for operand in operands if operand is not None and operand.requires_grad]
+    incoming = [torch.randn_like(result) for result in results]
+    gradients = torch.autograd.grad(results, leaves, incoming)
+    true_gradients = torch.autograd.grad(expected, leaves, [gradient.double() for gradient in incoming])
+    for result, truth in zip([*results, *gradients], [*expected, *true_gradients], strict=True):
+        assert_near(result, truth, max(torch.finfo(result.dtype).eps, 2e-6))
+
+
+def assert_launches(backend, count):
+    assert backend.calls == count * (backend.name != "reference")
+
+
+def parameters_of(function):
+    """Its signature as text, without annotations."""
+    bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(bare))[1:-1]

@@ -1,7 +1,23 @@
+import importlib.util
+
 import pytest
 import torch
 
-from fused_norm.compat import apex, dropout_layer_norm, fast_layer_norm, ipex, lightop, megatron, tgi, vllm
+from fused_norm import compat
+from fused_norm.compat import (
+    apex,
+    dropout_layer_norm,
+    fast_layer_norm,
+    fla,
+    flash_attn,
+    flashinfer,
+    ipex,
+    lightop,
+    mamba_ssm,
+    megatron,
+    tgi,
+    vllm,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +66,29 @@ def test_raw_calls_compile_with_their_writes():
     eager = torch.randn(3, 8), torch.randn(3, 8), torch.randn(8)
     traced = tuple(tensor.clone() for tensor in eager)
     torch.testing.assert_close((compiled(calls)(*traced), traced), (calls(*eager), eager), rtol=0, atol=0)
+
+
+def test_the_stand_ins_for_triton_kernels_compile_to_one_graph():
+    added, grouped, gated = flash_attn.RMSNorm(8), mamba_ssm.RMSNormGated(8, group_size=4), fla.FusedRMSNormGated(8)
+    x, weight = torch.randn(3, 8, requires_grad=True), torch.randn(8)
+
+    def model(x):
+        y, total = added(x, x, prenorm=True)
+        y = mamba_ssm.layer_norm_fn(y, weight, None, total, rowscale=weight[:3])
+        served = y.detach().clone()
+        flashinfer.fused_add_rmsnorm(served, flashinfer.gemma_rmsnorm(served, weight), weight)
+        return fla.l2norm(gated(grouped(y, total), x)) + served
+
+    def results(function):
+        y = function(x)
+        return y, *torch.autograd.grad(y, [x, added.weight, grouped.weight, gated.weight], x.detach())
+
+    torch.testing.assert_close(results(compiled(model)), results(model), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("fla") is not None, reason="fla is really installed")
+def test_find_spec_does_not_break_the_graph_while_it_is_wrapped(request):
+    request.addfinalizer(compat.uninstall)
+    compat.install("fla")
+    function = compiled(lambda x: x + (importlib.util.find_spec("fla") is None))
+    assert function(torch.zeros(())) == 1

@@ -5,6 +5,7 @@ import sys
 import warnings
 
 import pytest
+import torch
 
 import fused_norm
 from fused_norm import compat
@@ -17,6 +18,10 @@ NAMES = (
     "lightop",
     "vllm",
     "intel_extension_for_pytorch",
+    "flash_attn",
+    "mamba_ssm",
+    "fla",
+    "flashinfer",
 )
 
 
@@ -63,6 +68,16 @@ def test_importing_installs_nothing():
         ("lightop", compat.lightop, "rmsnorm_forward rmsnorm_backward"),
         ("vllm._custom_ops", compat.vllm, "rms_norm fused_add_rms_norm"),
         ("intel_extension_for_pytorch.llm.functional", compat.ipex, "add_layer_norm add_rms_norm"),
+        ("flash_attn.ops.triton.layer_norm", compat.flash_attn, "layer_norm_fn rms_norm_fn RMSNorm"),
+        ("mamba_ssm.ops.triton.layer_norm", compat.mamba_ssm, "layer_norm_fn rms_norm_fn RMSNorm"),
+        ("mamba_ssm.ops.triton.layernorm_gated", compat.mamba_ssm, "layernorm_fn rmsnorm_fn"),
+        ("fla.modules", compat.fla, "FusedLayerNormGated FusedRMSNormGated FusedRMSNormSwishGate L2Norm"),
+        ("fla.modules.fused_norm_gate", compat.fla, "FusedRMSNormGated layer_norm_gated rms_norm_gated"),
+        ("fla.modules.l2norm", compat.fla, "L2Norm l2_norm l2norm"),
+        ("fla.modules.layernorm_gated", compat.fla, "LayerNormGated RMSNormGated layernorm_fn rmsnorm_fn"),
+        ("fla.modules.norm", compat.fla, "FusedRMSNormGated RMSNormGated L2Norm"),
+        ("fla.modules.norm.l2norm", compat.fla, "l2norm"),
+        ("flashinfer.norm", compat.flashinfer, "rmsnorm gemma_fused_add_rmsnorm layernorm rmsnorm_quant"),
     ],
     ids=lambda value: value.split()[0] if isinstance(value, str) else "",
 )
@@ -153,3 +168,50 @@ def test_a_broken_library_is_reported_and_stood_in_for(really_install):
     from vllm import _custom_ops, envs
 
     assert _custom_ops.rms_norm is compat.vllm.rms_norm and envs.setting == "real"
+
+
+def test_names_that_differ_from_ours_or_are_in_the_package_itself():
+    compat.install("mamba_ssm", "flashinfer")
+    import flashinfer
+    import mamba_ssm.ops.triton.layernorm_gated as gated
+
+    assert (gated.RMSNorm, gated.LayerNorm) == (compat.mamba_ssm.RMSNormGated, compat.mamba_ssm.LayerNormGated)
+    assert flashinfer.fused_add_rmsnorm is flashinfer.norm.fused_add_rmsnorm is compat.flashinfer.fused_add_rmsnorm
+
+
+@pytest.mark.parametrize("name", ["flash_attn", "mamba_ssm", "fla", "flashinfer"])
+def test_find_spec_does_not_report_a_library_of_attention_or_scan_kernels(name):
+    find_spec = importlib.util.find_spec
+    compat.install("apex")
+    assert importlib.util.find_spec is find_spec
+    compat.install(name)
+    compat.install(name)
+    assert importlib.import_module(name).__name__ == name and importlib.util.find_spec(name) is None
+    assert importlib.util.find_spec("apex").name == "apex" and importlib.util.find_spec("torch") is torch.__spec__
+    assert importlib.util.find_spec(f"{name}.cute") is None and importlib.util.find_spec(".util", "importlib")
+    compat.uninstall()
+    assert importlib.util.find_spec is find_spec
+
+
+def test_a_real_mamba_keeps_its_scan_and_its_classes_which_then_call_us(really_install):
+    really_install(
+        {
+            "mamba_ssm/__init__.py": "from .ops.triton.layer_norm import RMSNorm\nselective_scan_fn = 'real'",
+            "mamba_ssm/ops/__init__.py": "",
+            "mamba_ssm/ops/triton/__init__.py": "",
+            "mamba_ssm/ops/triton/layer_norm.py": (
+                "def rms_norm_fn(x, weight, bias): return 'real'\n"
+                "class RMSNorm:\n"
+                "    def forward(self, x): return rms_norm_fn(x, None, None)"
+            ),
+        }
+    )
+    compat.install("mamba_ssm", "flash_attn")
+    import mamba_ssm
+    from mamba_ssm.ops.triton.layer_norm import RMSNorm
+
+    assert importlib.util.find_spec("mamba_ssm") is mamba_ssm.__spec__ and mamba_ssm.selective_scan_fn == "real"
+    assert RMSNorm is mamba_ssm.RMSNorm  # which is what its blocks compare with
+    torch.testing.assert_close(RMSNorm().forward(torch.full((1, 4), 3.0)), torch.ones(1, 4))
+    compat.uninstall()
+    assert RMSNorm().forward(None) == "real"
