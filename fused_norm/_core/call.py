@@ -96,7 +96,7 @@ def resolve(settings: Settings, input_dtype: torch.dtype) -> Options:
     flags = bool(zero_centered), bool(round_before_weight), arguments.as_persistent(persistent)
     shape = arguments.as_shape(shape)
     if len(rest) > 1:
-        rest[1] = arguments.as_group_size(rest[1], shape)
+        rest = [rest[0], arguments.as_group_size(rest[1], shape), *rest[2:]]  # torch 2.4 cannot compile `rest[1] =`
     return Options(shape, subtract_mean, arguments.as_eps(eps), *flags, *rest)
 
 
