@@ -36,11 +36,7 @@ class _FastNorm(_module_hooks.TrackedParameters):
     out_dtype: torch.dtype | None = None
     dropout_p = 0.0
     group_size: int | None = None
-    activation = "silu"
-    gate_first = False
-    _OPTIONS = (
-        "activation",
-        "gate_first",
+    _OPTIONS: tuple[str, ...] = (
         "group_size",
         "memory_efficient",
         "zero_centered",
@@ -104,7 +100,7 @@ class _FastNorm(_module_hooks.TrackedParameters):
     __prepare_scriptable__ = _module_hooks.refuse_script
 
     def extra_repr(self) -> str:
-        changed = [name for name in self._OPTIONS if getattr(self, name) != getattr(_FastNorm, name)]
+        changed = [name for name in self._OPTIONS if getattr(self, name) != getattr(type(self), name)]
         return ", ".join([super().extra_repr(), *(f"{name}={getattr(self, name)}" for name in changed)])
 
 
@@ -199,6 +195,9 @@ class FastGatedRMSNorm(_FastNorm, torch.nn.RMSNorm):  # type: ignore[misc]
     """`gated_rms_norm` as a module, with the state dict of a `torch.nn.RMSNorm`."""
 
     _subtract_mean = False
+    activation = "silu"
+    gate_first = False
+    _OPTIONS = ("activation", "gate_first", *_FastNorm._OPTIONS)
 
     def __init__(
         self,

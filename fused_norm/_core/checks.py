@@ -1,10 +1,8 @@
 """Checks the tensors of a whole call against each other. A call that the binding accepts never pays for this."""
 
-from typing import Any
-
 from torch import Tensor
 
-from .arguments import as_shape, check_device, check_like, check_tensor
+from .arguments import check_device, check_like, check_tensor
 from .call import OPERANDS, OUTPUTS, OVERWRITES, Options, Results, Settings, Tensors, resolve, row_count, saved_rows
 
 
@@ -51,13 +49,6 @@ def check_parameter_shape(name: str, given: tuple[int, ...], input: tuple[int, .
             f"or {name}[{missing}] for its last."
         )
     raise ValueError(message)
-
-
-def check_shared(normalized_shape: Any, **parameters: Any) -> None:
-    """For stand-ins of libraries that take no parameter of the input's rank. It leaves other faults to the call."""
-    for name, tensor in parameters.items():
-        if isinstance(tensor, Tensor) and tensor.dim() > 1:
-            check_like(name, tensor, as_shape(normalized_shape), "normalized_shape", tensor)
 
 
 def check_forward(operands: Tensors, results: Results, settings: Settings) -> Options:

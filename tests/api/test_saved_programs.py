@@ -41,6 +41,32 @@ class EveryOp(torch.nn.Module):
         return trainable, [tensor.float() for tensor in (*by_row, by_tensor, *gradients, *written)]
 
 
+class EveryFusedOp(EveryOp):
+    def forward(self, x, residual):
+        w, b = self.weight, self.bias
+        trainable = [
+            fused_norm.gated_rms_norm(x, residual, WIDTH, w, activation="sigmoid", gate_first=True, group_size=4),
+            fused_norm.layer_norm(x, WIDTH, residual[:, :1], b, addend=residual),
+            *fused_norm.add_rms_norm(x, residual, WIDTH, w, multiplier=b),
+        ]
+        x, residual, w, b = (tensor.detach() for tensor in (x, residual, w, b))
+        wide = x.repeat(1, 1, 8)
+        blocks = fused_norm.quantized_rms_norm(wide, 8 * WIDTH, format="fp8_1x128", residual=wide, keep_output=True)
+        options = (1, False, 0.1, False, False, None, 0.0, torch.float32, torch.float32)
+        written = x.clone(), residual.clone()
+        ops.add_v2_(*written, w, None, b, *options, 4)
+        tensors, dtypes = (x, None, residual, False, w, None, torch.ones(1, 10), None), (x.dtype, None, w.dtype, None)
+        gradients = ops.backward_v2(*tensors, *dtypes, None, x, None, None, x.dtype, *options, None, "silu", False)
+        return trainable, [tensor.float() for tensor in (*blocks, *written, *gradients)]
+
+
+# By what follows the version in a file's name: the module, the ops that its program holds, and its calls to the kernels.
+PROGRAMS = {
+    "": (EveryOp, ("forward", "add_", "forward_fp8", "backward"), 13),
+    "+fusions": (EveryFusedOp, ("forward_v2", "add_v2_", "forward_blocks", "backward_v2"), 9),
+}
+
+
 def operands():
     x = torch.arange(5 * 2 * WIDTH, dtype=torch.float32).view(5, 2, WIDTH)
     return x.sin(), (0.7 * x).cos()
@@ -56,12 +82,12 @@ def results(module):
 
 
 def schemas():
-    return {name: str(getattr(ops, name).default._schema) for name in ("forward", "add_", "forward_fp8", "backward")}
+    return [str(getattr(ops, name).default._schema) for _, names, _ in PROGRAMS.values() for name in names]
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.schemas")), ids=lambda path: path.stem)
 def test_the_schemas_are_as_released(path):
-    assert set(path.read_text().splitlines()) <= set(schemas().values())
+    assert set(path.read_text().splitlines()) <= set(schemas())
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pt2")), ids=lambda path: path.stem)
@@ -70,25 +96,27 @@ def test_exported_programs(native, path):
         pytest.skip("torch cannot load what a later torch exported")
     if native.device != "cpu":
         pytest.skip("the program was exported for CPU tensors")
+    model, names, calls = PROGRAMS["+fusions" if "+fusions" in path.stem else ""]
     program = torch.export.load(path)
     code = "".join(module.code for module in program.graph_module.modules())
-    assert all(f"fused_norm.{name}.default" in code for name in schemas())
+    assert all(f"fused_norm.{name}.default" in code for name in names)
     found = results(program.module())
-    assert native.calls == 13
-    torch.testing.assert_close(found, results(EveryOp()))
+    assert native.calls == calls
+    torch.testing.assert_close(found, results(model()))
 
 
-def save_this_release():
-    program = torch.export.export(EveryOp(), operands())
+def save_this_release(suffix):
+    program = torch.export.export(PROGRAMS[suffix][0](), operands())
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds the paths of the machine that exports
-    torch_version = ".".join(torch.__version__.split(".")[:2])
-    with (FOLDER / f"{fused_norm.__version__}-torch{torch_version}.pt2").open("xb") as file:
+    name, torch_version = fused_norm.__version__ + suffix, ".".join(torch.__version__.split(".")[:2])
+    with (FOLDER / f"{name}-torch{torch_version}.pt2").open("xb") as file:
         torch.export.save(program, file)
-    with (FOLDER / f"{fused_norm.__version__}.schemas").open("x") as file:
-        print(*schemas().values(), sep="\n", file=file)
+    with (FOLDER / f"{name}.schemas").open("x") as file:
+        print(*schemas(), sep="\n", file=file)
 
 
 if __name__ == "__main__":
-    save_this_release()
+    for suffix in PROGRAMS:
+        save_this_release(suffix)
