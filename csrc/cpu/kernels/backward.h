@@ -8,21 +8,15 @@
 namespace fused_norm::cpu {
 namespace {
 
-// The norm's own dy and xhat, with a gate on either side taken into account.
-struct Inner {
-  Pack dy, xhat;
-  Pack gate_factor;  // the activation
-  Pack gate_slope;   // the derivative by the gate of the product that it is in; for a gate that comes last, without y
-};
+// The norm's own dy and xhat, with a gate on either side of it taken into account.
+template <typename At>
+Pack load_dy(const BackwardArgs& args, Vector grad_output, const Activated& gate, At at) {
+  return gate.times_if(gates_last(args), load(grad_output, at));
+}
 
 template <Norm kNorm, typename At>
-Inner load_inner(const BackwardArgs& args, const Saved& saved, Vector grad_output, Vector gate, At at) {
-  Pack dy = load(grad_output, at), x = load(saved.values, at);
-  if (!args.gate.data) return {dy, to_xhat<kNorm>(args, saved, x, at), filled(1), filled(0)};
-  Activated activated(args, gate, at);
-  const Pack& a = activated.value();
-  if (args.gate.first) return {dy, to_xhat<kNorm>(args, saved, x * a, at), a, x * activated.derivative()};
-  return {dy * a, to_xhat<kNorm>(args, saved, x, at), a, dy * activated.derivative()};
+Pack load_xhat(const BackwardArgs& args, const Saved& saved, const Activated& gate, At at) {
+  return to_xhat<kNorm>(args, saved, gate.times_if(gates_first(args), load(saved.values, at)), at);
 }
 
 // The first pass: the terms of the weight's and the bias's gradients, and the means of q and of q * xhat.
@@ -31,15 +25,15 @@ Means reduce_row(const BackwardArgs& args, int64_t row, const Saved& saved, cons
                  const GradientTerms& bias_terms) {
   Vector grad_output = row_of(args.grad_output, row), gate = row_of(args.gate, row);
   Vector result = result_to_prefetch(args, args.grad_input, row);
-  Vector gate_result = result_to_prefetch(args, args.grad_gate, row);
+  Vector gate_result = result_to_prefetch(args, args.grad_gate, row), input = row_of(args.input, row);
   return row_means<At>(args.width, [&](auto at, Pack& qs, Pack& q_xhats) {
-    if (result.data) prefetch(result, at);
-    if (gate_result.data) prefetch(gate_result, at);
-    Inner inner = load_inner<kNorm>(args, saved, grad_output, gate, at);
-    Pack xhat = inside(at, inner.xhat);
-    bias_terms.add(at, inner.dy);
-    weight_terms.add_product(at, inner.dy, xhat);
-    Pack q = inner.dy * saved.affine.full_weight(at);
+    prefetch_present(at, result, gate_result, input);
+    Activated activated(args, args.gate.data, gate, at);
+    Pack dy = load_dy(args, grad_output, activated, at);
+    bias_terms.add(at, dy);
+    Pack xhat = inside(at, load_xhat<kNorm>(args, saved, activated, at));
+    weight_terms.add_product(at, dy, xhat);
+    Pack q = dy * saved.affine.full_weight(at);
     if (kNorm == Norm::kLayer) qs = qs + q;
     q_xhats = multiply_add(q, xhat, q_xhats);
   });
@@ -57,21 +51,28 @@ void write_gradients(const BackwardArgs& args, int64_t row, const Saved& saved, 
   const int64_t next = row_to_prefetch(args, row, 1);
   Vector next_grad_output = row_of(args.grad_output, next), next_saved = row_of(args.saved, next),
          next_gate = row_of(args.gate, next);
+  Vector next_weight = parameter_to_prefetch(args.weight, next),
+         next_grad_weight = parameter_to_prefetch(args.grad_weight, next),
+         next_grad_bias = parameter_to_prefetch(args.grad_bias, next);
   Multiplier multiplier(args, row);
   const bool sums_along_row = multiplier_terms.wanted() && args.multiplier.is_scalar;
   Mask mask;
   Means along_row = row_means<At>(args.width, [&](auto at, Pack& scalar_terms, Pack&) {
     prefetch(next_grad_output, at);
     prefetch(next_saved, at);
-    if (next_gate.data) prefetch(next_gate, at);
-    Inner inner = load_inner<kNorm>(args, saved, grad_output, gate, at);
-    Pack weight = saved.affine.full_weight(at);
-    Pack dx = kNorm == Norm::kLayer ? multiply_add(inner.dy, weight, filled(shift)) : inner.dy * weight;
-    dx = multiply_add(inner.xhat, filled(slope), dx) * filled(saved.rstd);
+    prefetch_present(at, next_gate, next_weight, next_grad_weight, next_grad_bias);
+    Activated activated(args, args.gate.data, gate, at);
+    Pack dy = load_dy(args, grad_output, activated, at), weight = saved.affine.full_weight(at);
+    Pack dx = kNorm == Norm::kLayer ? multiply_add(dy, weight, filled(shift)) : dy * weight;
+    Pack xhat = load_xhat<kNorm>(args, saved, activated, at);
+    dx = multiply_add(xhat, filled(slope), dx) * filled(saved.rstd);
 
-    if (grad_gate.data)
-      store(grad_gate, at, inner.gate_slope * (args.gate.first ? dx : saved.affine.apply(inner.xhat, at)));
-    if (gates_first(args)) dx = dx * inner.gate_factor;
+    if (grad_gate.data) {
+      Pack grad_activation =
+          args.gate.first ? dx * load(saved.values, at) : load(grad_output, at) * saved.affine.apply(xhat, at);
+      store(grad_gate, at, grad_activation * activated.derivative());
+    }
+    dx = activated.times_if(gates_first(args), dx);
     if (grad_residual_out.data) dx = dx + load(grad_residual_out, at);
     if (grad_residual.data) store(grad_residual, at, dx);
     if (args.dropout.seed) dx = dx * mask.multipliers(args, row, at.column);

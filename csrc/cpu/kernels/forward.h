@@ -47,8 +47,8 @@ Statistics row_statistics(const ForwardArgs& args, int64_t row) {
     const float pivot = mean;
     const auto [offset, square] = row_means<At>(args.width, [&](auto at, Pack& offsets, Pack& squares) {
       if (result.data) prefetch(result, at);
-      Pack x = load(source.values, at);
-      if (gates_first(args)) x = x * Activated(args, source.gate, at).value();
+      Activated gate(args, gates_first(args), source.gate, at);
+      Pack x = gate.times_if(gates_first(args), load(source.values, at));
       if (pass > 0) x = inside(at, x - filled(pivot));
       if (kNorm == Norm::kLayer) offsets = offsets + x;
       squares = multiply_add(x, x, squares);
@@ -95,14 +95,14 @@ void write_output(const ForwardArgs& args, int64_t row, Statistics statistics, i
   if (args.row_scales) args.row_scales[row] = scale = float8_scale<kNorm, At>(args, source.values, statistics, affine);
   Vector next_input = row_of(args.input, next), next_residual = row_of(args.residual, next),
          next_gate = row_of(args.gate, next);
+  Vector next_addend = row_of(args.addend, next), next_weight = parameter_to_prefetch(args.weight, next),
+         next_bias = parameter_to_prefetch(args.bias, next);
   for_each_pack<At>({0, args.width}, [&](auto at) {
     prefetch(next_input, at);
-    if (next_residual.data) prefetch(next_residual, at);
-    if (next_gate.data) prefetch(next_gate, at);
-    Pack x = load(source.values, at);
-    Pack activation = args.gate.data ? Activated(args, source.gate, at).value() : filled(1);
-    Pack y = normalize<kNorm>(args, gates_first(args) ? x * activation : x, statistics, affine, at);
-    if (gates_last(args)) y = round_to(args.norm_dtype, y) * activation;
+    prefetch_present(at, next_residual, next_gate, next_addend, next_weight, next_bias);
+    Activated gate(args, args.gate.data, source.gate, at);
+    Pack y = normalize<kNorm>(args, gate.times_if(gates_first(args), load(source.values, at)), statistics, affine, at);
+    if (gates_last(args)) y = gate.times_if(true, round_to(args.norm_dtype, y));
     if (args.addend.data) y = round_to(args.norm_dtype, y) + load(addend, at);
     store(output, at, output.dtype == DType::kFloat8 ? y / filled(scale) : y);
   });

@@ -44,7 +44,7 @@ void visit(BackwardArgs& args, Same same, Off off) {
   if (!(kStages & kResidual)) off(args.grad_residual_out.data), off(args.grad_residual.data);
   if (!(kStages & kGate)) off(args.grad_gate.data);
   if (!(kStages & kAnyParameters)) off(args.grad_weight.varies), off(args.grad_bias.varies);
-  if (!(kStages & kMultiplierOrAddend)) off(args.grad_multiplier.data);
+  if (!(kStages & kMultiplierOrAddend)) off(args.grad_multiplier.data), off(args.input.data);
   if (!(kStages & kRare)) off(args.from_output);
 }
 
@@ -96,9 +96,11 @@ void with_kind(const Args& args, Run run) {
   const auto tries = [&](auto kind) { return kind.fits(args) && (run(kind), true); };
   constexpr unsigned kGated = kGate | kAnyParameters, kUngated = kResidual | kAnyParameters | kMultiplierOrAddend;
   if (tries(Uniform<DType::kBFloat16, kResidual>{}) || tries(Uniform<DType::kFloat16, kResidual>{}) ||
-      tries(Uniform<DType::kFloat32, kResidual>{}) || tries(Uniform<DType::kBFloat16, kUngated>{}) ||
-      tries(Uniform<DType::kBFloat16, kGated>{}))
+      tries(Uniform<DType::kFloat32, kResidual>{}))
     return;
+#if defined(__AVX2__) || !defined(__x86_64__)  // too few machines run SSE2 to repay a longer build
+  if (tries(Uniform<DType::kBFloat16, kUngated>{}) || tries(Uniform<DType::kBFloat16, kGated>{})) return;
+#endif
   args.gate.data ? run(General<kGated>{}) : run(General<kUngated | kRare>{});
 }
 

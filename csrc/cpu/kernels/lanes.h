@@ -1,4 +1,4 @@
-// One vector register, and its conversions. All that depends on the instruction set is here.
+// One vector register, and its conversions. All arithmetic that depends on the instruction set is here.
 #pragma once
 #include <cstdint>
 #include <cstring>
@@ -78,7 +78,12 @@ Floats interleave(Floats a, Floats b, std::index_sequence<kLane...>) {
 // Every other lane of `a` and then of `b`, from lane kFirst.
 template <int kFirst, size_t... kLane>
 Floats every_other(Floats a, Floats b, std::index_sequence<kLane...>) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)  // GCC would permute single lanes, which is slow on AMD
+  return _mm256_shuffle_ps(_mm256_permute2f128_ps(a, b, 0x20), _mm256_permute2f128_ps(a, b, 0x31),
+                           kFirst ? 0xdd : 0x88);
+#else
   return shuffle<(kFirst + 2 * kLane)...>(a, b);
+#endif
 }
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -90,6 +95,16 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) {
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
+#endif
+}
+
+// NaN stays NaN.
+inline Floats clamp(Floats x, float low, float high) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+  return _mm256_min_ps(splat(high), _mm256_max_ps(splat(low), x));  // GCC 12 would compare and blend
+#else
+  const Floats raised = splat(low) > x ? splat(low) : x;
+  return splat(high) < raised ? splat(high) : raised;
 #endif
 }
 

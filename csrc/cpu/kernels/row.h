@@ -23,6 +23,16 @@ inline int64_t row_to_prefetch(const Problem& problem, int64_t row, int ahead) {
   return problem.width <= kMaxWidthInCache && row + ahead < problem.rows ? row + ahead : row;
 }
 
+// Absent unless it varies by row: any other parameter, or its gradient, stays in cache.
+inline Vector parameter_to_prefetch(const Parameter& parameter, int64_t row) {
+  return {parameter.by_row() ? row_of(parameter, row).data : nullptr, parameter.dtype};
+}
+
+template <typename At, typename... Vectors>
+[[gnu::always_inline]] inline void prefetch_present(At at, Vectors... rows) {
+  ((rows.data ? prefetch(rows, at) : void()), ...);
+}
+
 struct Means {
   double first, second;
 };
