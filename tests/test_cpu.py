@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 from backends import running_on
+from cases import NORMS, assert_same_results
+from fusions import FORMS, fused_case
 
 from fused_norm import _C, _accuracy
 from fused_norm._core import dropout, eager, reference
@@ -286,6 +288,47 @@ def test_bits_do_not_depend_on_the_thread_count(shape, flush_denormal):
     alone = results(1)
     for threads in (2, 7):
         torch.testing.assert_close(results(threads), alone, rtol=0, atol=0)
+
+
+@pytest.fixture
+def cpu():
+    with running_on("cpu") as backend:
+        yield backend
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_fusions_on_each_instruction_set(instruction_set, cpu, form):
+    """bf16 has copies of the kernels of its own, which give the bits of those that serve any dtype."""
+    for norm, dtype in zip(NORMS, (F16, F32), strict=True):
+        fused_case(cpu, norm, form, (2, 2, 2, 77), dtype).check()
+    case = fused_case(cpu, NORMS[len(form) % 2], form, (2, 3, 2, 608), parameters=F32)
+    results = case.check()
+    if case.addend is None:  # which would no longer round the norm first
+        general = case.but(out_dtype=F32, grad_output=case.grad_output.float()).run()
+        assert_same_results({**general, "output": general["output"].to(BF16)}, results)
+
+
+def test_the_sigmoid_is_within_five_roundings(instruction_set, cpu):
+    gate = torch.cat([torch.linspace(-87, 25, 100000), torch.tensor([-torch.inf, -1e38, -89, 0, 1e38, torch.inf])])
+    case = fused_case(cpu, "rms", "sigmoid_last", gate.shape, F32, weight=False, eps=0)
+    sigma = case.but(input=torch.ones_like(gate), gate=gate).forward()["output"]
+    assert sigma[-6:].tolist() == [0, 0, 0, 0.5, 1, 1]
+    assert (sigma / gate.double().sigmoid() - 1)[:-6].abs().max() <= 5 * 2**-24
+
+
+@pytest.mark.parametrize("form", ["gate_last_per_head", "dit_per_sample", "dit_mixed", "drop_path", "layer_scale"])
+@pytest.mark.parametrize("shape", [(3, 47, 5, 333), (1100, 1, 2, 64)], ids=str)
+def test_the_bits_of_fusions_do_not_depend_on_the_thread_count(cpu, form, shape):
+    case = fused_case(cpu, "layer", form, shape, parameters=F32)
+    alone = case.run()
+    for threads in (2, 7):
+        torch.set_num_threads(threads)
+        assert_same_results(case.run(), alone)
+
+
+@pytest.mark.parametrize("shape", [(70000, 2, 1, 4), (2, 1, 70000, 4)], ids=["samples", "heads"])
+def test_70000_sets(cpu, shape):
+    fused_case(cpu, "layer", {"weight": "sample" if shape[0] > 2 else "head"}, shape, F32).check()
 
 
 def test_a_call_releases_the_gil():

@@ -6,6 +6,7 @@ They go from small to large. scripts/gpu_check.sh leaves racecheck of the `many_
 import pytest
 from cases import BF16, F32, NORMS, make_case, tuned
 from fp8 import check_fp8
+from fusions import MAIN_FORMS, fused_case
 
 # Within a warp, across warps, odd, a cluster, and more slices than a cluster has.
 SHAPES = [(600, 64), (70, 1024), (9, 4096), (9, 771), (7, 16392), (3, 8193), (2, 131080)]
@@ -22,6 +23,12 @@ def test_forward_and_backward(cuda, shape):
         for persistent in (True, False):
             make_case(cuda, norm, shape, residual=BF16, persistent=persistent).check()
     check_fp8(make_case(cuda, "rms", shape, residual=F32))
+
+
+@pytest.mark.parametrize("shape", [(2, 50, 2, 64), (2, 3, 2, 4096), (2, 2, 2, 771), (2, 1, 2, 16392)], ids=str)
+@pytest.mark.parametrize("form", MAIN_FORMS)
+def test_fusions(cuda, form, shape):
+    fused_case(cuda, NORMS[MAIN_FORMS.index(form) % 2], form, shape, persistent=True).check()
 
 
 def test_a_cluster_loops_over_many_rows(cuda):
