@@ -66,7 +66,7 @@ def _activate(gate: Tensor, activation: str) -> tuple[_Term, _Term]:
     """The activation and its derivative. The error of a negative gate's exponential grows with the gate."""
     g = gate.detach().double()
     sigma, growth = g.sigmoid(), 1 + g.clamp(max=0).abs() / 16
-    a, extra = {"silu": (g * sigma, sigma), "sigmoid": (sigma, 0)}[activation]
+    a, extra = {"silu": (g * sigma, sigma), "sigmoid": (sigma, 0 * sigma)}[activation]
     return (
         _Term(a, a.abs() * growth + _SMALLEST_ACTIVATION),
         _Term(a * (-g).sigmoid() + extra, (a.abs() + extra) * growth + _SMALLEST_ACTIVATION),

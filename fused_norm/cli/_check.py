@@ -2,18 +2,19 @@
 
 import argparse
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .. import _accuracy, functional
 from . import _machine
+from ._bench import cases, contenders, verify
+from ._bench.ops import OPS
 
-_ROWS = 9
 _WIDTHS = (128, 771, 4096, 20480)  # narrow, odd, usual, and wider than one block
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_RESULTS = ("output", "grad_input", "grad_weight", "grad_bias")
-_EPS = 1e-5
+_ROWS, _ROWS_IF_WIDE, _WIDE = 24, 6, 4096  # both have several samples and heads, and several rows for each
+_DTYPES = ("fp16", "bf16", "fp32")
+_NORMS = {"layer": "LayerNorm", "rms": "RMSNorm"}
 
 
 def add_parser(commands: Any) -> argparse.ArgumentParser:
@@ -22,36 +23,33 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     return parser
 
 
-def _shares(subtract_mean: bool, dtype: torch.dtype, width: int, device: torch.device) -> list[float]:
-    generator = torch.Generator().manual_seed(width)
-
-    def random(*shape: int) -> torch.Tensor:
-        return (1 + torch.randn(shape, generator=generator)).to(device, dtype)
-
-    input, weight, bias = (t.requires_grad_() for t in (random(_ROWS, width), random(width), random(width)))
-    grad_output = random(_ROWS, width)
-    norm: Any = functional.layer_norm if subtract_mean else functional.rms_norm
-    output = norm(input, width, weight, bias=bias, eps=_EPS)
-    results = (output, *torch.autograd.grad(output, (input, weight, bias), grad_output))
-    truths = _accuracy.truths(input, weight, bias, _EPS, subtract_mean=subtract_mean, grad_output=grad_output)
-    return [truths[name].share_of_allowance(result) for name, result in zip(_RESULTS, results, strict=True)]
+def _misses(name: str, norm: str, dtype: str, device: torch.device) -> Iterator[str]:
+    op = OPS[name]
+    for width in dict.fromkeys([*_WIDTHS, op.shape[1]]):
+        if width % op.block == 0:
+            rows = _ROWS_IF_WIDE if width >= _WIDE else _ROWS
+            case = cases.Case(norm, name, "forward" if op.output_bits else "both", dtype, rows, width)
+            try:
+                verify.check(contenders.ours(case), case, cases.random_operands(case, device, 1)[0], is_ours=True)
+            except verify.WrongResult as wrong:
+                yield f"{_NORMS[norm]}, {name}, {dtype}, width {width}: {wrong}"
 
 
 def run(arguments: argparse.Namespace) -> int:
     device = _machine.chosen_device(arguments.device)
     backend = _machine.describe_backend(device)
     print(f"Device: {_machine.describe_device(device)}\nBackend: {backend}")
-    print(f"Worst error against float64 at widths {', '.join(map(str, _WIDTHS))}, as a share of what is allowed:\n")
-    print(f"{'norm':<11}{'dtype':<9}" + "".join(f"{name:>13}" for name in _RESULTS))
-    misses = 0
-    for subtract_mean, dtype in itertools.product((True, False), _DTYPES):
-        by_width = [_shares(subtract_mean, dtype, width, device) for width in _WIDTHS]
-        worst = [max(shares) for shares in zip(*by_width, strict=True)]
-        missed = max(worst) > 1
-        misses += missed
-        label = f"{'LayerNorm' if subtract_mean else 'RMSNorm':<11}{str(dtype).removeprefix('torch.'):<9}"
-        print(label + "".join(f"{share:>13.3g}" for share in worst) + ("  MISS" if missed else "  ok"))
-    print(f"\n{misses} missed the accuracy rule." if misses else "\nAll meet the accuracy rule.")
+    print(f"Results and gradients against float64, at widths {', '.join(map(str, _WIDTHS))} and that of a model:\n")
+    label_width = max(map(len, OPS))
+    print(" " * label_width + "".join(f"  {title:<16}" for title in _NORMS.values()).rstrip())
+    print(" " * label_width + "".join(f"{dtype:>6}" for dtype in _DTYPES) * len(_NORMS))
+    misses = []
+    for name in OPS:
+        cells = [list(_misses(name, norm, dtype, device)) for norm, dtype in itertools.product(_NORMS, _DTYPES)]
+        misses += list(itertools.chain(*cells))
+        print(f"{name:<{label_width}}" + "".join(f"{'MISS' if cell else 'ok':>6}" for cell in cells), flush=True)
+    print("", *misses, sep="\n")
+    print(f"{len(misses)} missed the accuracy rule." if misses else "All meet the accuracy rule.")
     if backend.startswith("reference"):
         print("That was the slow reference: no kernel ran. The Backend line says why.")
     return 1 if misses else 0

@@ -80,11 +80,14 @@ def _sanitizer(name: str, options: str, tests: str = "on_cuda", **environment: s
 def make_plan(logs: Path, target: Path) -> list[Group]:
     """The benchmarks write to `logs`, and pip installs into `target`. A benchmark has the GPU to itself."""
 
-    def bench(name: str, options: str, stage: str = "bench", is_headline: bool = False) -> Group:
-        command = [*_COMMAND, "bench", *options.split(), "--norms", "rms", "layer", "--out", str(logs / f"{name}.json")]
+    def bench(
+        name: str, options: str, stage: str = "bench", is_headline: bool = False, norms: str = "rms layer"
+    ) -> Group:
+        command = [*_COMMAND, "bench", *options.split(), "--norms", *norms.split(), "--out", str(logs / f"{name}.json")]
         return [Step(name, stage, command, is_headline=is_headline)]
 
     on_cuda = ["-k", "on_cuda", "-m", "not gpu"]
+    with_compile = "--peers torch compile"
     without_compile = "--peers torch cudnn liger quack apex apex-fast flashinfer"
     return [
         [_build(target)],
@@ -109,11 +112,16 @@ def make_plan(logs: Path, target: Path) -> list[Group]:
             _sanitizer("racecheck", "--tool racecheck", f"not {_LARGE_SANITIZER_CASES}"),
         ],
         bench("sweep", "--sweep", stage="sweep"),
+        bench(
+            "bench-gated", f"--shapes own --ops gate gate-first gate-groups heads addend {with_compile}", norms="rms"
+        ),
+        bench("bench-adaln", f"--shapes own --ops adaln adaln-token multiplier-adaln {with_compile}", norms="layer"),
+        bench("bench-blocks", f"--shapes own --ops fp8_1x128 mxfp8 nvfp4 {with_compile}", norms="rms"),
         bench("bench-models", f"--shapes models decode {without_compile}"),
         bench("bench-fused", f"--shapes 16384x4096 32x4096 --ops add dropout fp8 {without_compile}"),
         bench("bench-widths", f"--shapes widths odd {without_compile}"),
         bench("bench-mixed", "--shapes 16384x4096 --dtypes mixed fp32 --ops plain add --peers"),
-        bench("bench-compile", "--shapes 9450x5120 131072x128 --peers torch compile"),
+        bench("bench-compile", f"--shapes 9450x5120 131072x128 {with_compile}"),
         [
             _pytest("tests-compile", "--exhaustive", "-m", "exhaustive", "tests/integration/test_torch_compile.py"),
             _sanitizer("racecheck-large", "--tool racecheck", _LARGE_SANITIZER_CASES),

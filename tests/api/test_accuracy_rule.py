@@ -37,7 +37,7 @@ def test_it_passes_one_rounding_and_nothing_worse():
 @pytest.mark.parametrize("subtract_mean", [True, False])
 @pytest.mark.parametrize("form", ["silu first", "silu last", "sigmoid first", "sigmoid last", "addend", "multiplier"])
 def test_the_fusions_formulas_agree_with_autograd(subtract_mean, form):
-    """In groups of 8, with a weight for each sample, a bias for each token and a scalar multiplier for each position."""
+    """In groups of 8, with a weight by sample, a bias by token and a scalar multiplier by position."""
     activation, _, order = form.partition(" ")
     second = "gate" if order else "addend" if form == "addend" else "residual"
     shapes = {"input": (2, 3, 32), second: (2, 3, 32), "weight": (2, 1, 32), "bias": (2, 3, 32)}

@@ -33,10 +33,13 @@ from fused_norm.cli._bench import (
 from fused_norm.cli._bench.cases import Case
 from fused_norm.cli._bench.clocks import Job, Timing
 from fused_norm.cli._bench.contenders import Contender
+from fused_norm.cli._bench.ops import OPS
 
 CPU = torch.device("cpu")
 RMS = Case("rms", "plain", "forward", "bf16", 5, 64)
-EVERY_KIND = cases.combine([(5, 64)], ["bf16", "mixed"], cases.NORMS, cases.OPS, cases.PASSES)
+EVERY_KIND = cases.combine([(5, 64)], ["bf16", "mixed"], cases.NORMS, ["plain", "add", "dropout", "fp8"], cases.PASSES)
+FUSIONS = [name for name in OPS if name not in {case.op for case in EVERY_KIND}]
+EVERY_FUSION = cases.combine([(6, 128)], ["bf16", "mixed"], cases.NORMS, FUSIONS, ["forward", "backward"])
 
 
 @pytest.fixture(autouse=True)
@@ -130,13 +133,20 @@ def test_bad_options_are_refused(options, capsys):
     assert options.split()[0] in capsys.readouterr().err.splitlines()[-1]
 
 
-@pytest.mark.parametrize(("options", "words"), [("--sweep", "CUDA kernels"), ("--ops fp8 --passes both", "inference")])
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--sweep", "CUDA kernels"),
+        ("--ops fp8 --passes both", "inference"),
+        ("--ops mxfp8 --shapes 4x48", "multiple of 32"),
+    ],
+)
 def test_impossible_runs_are_refused(options, words, capsys):
     assert main(["bench", "--device", "cpu", *options.split()]) == 1
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("case", EVERY_KIND, ids=str)
+@pytest.mark.parametrize("case", EVERY_KIND + EVERY_FUSION, ids=str)
 def test_ours_and_torch_pass_the_check_and_are_timed(case):
     cells = measure.measure(case, CPU, ["torch"], {})["cells"]
     assert {name: cell["status"] for name, cell in cells.items()} == {"copy": "ok", "ours": "ok", "torch": "ok"}
@@ -150,11 +160,26 @@ def test_ours_and_torch_pass_the_check_and_are_timed(case):
         ("fp32", "dropout", 16, 20),
         ("mixed", "plain", 6, 10),
         ("mixed", "add", 12, 16),
+        ("bf16", "gate", 6, 10),
+        ("bf16", "adaln", 4, 6),
+        ("bf16", "adaln-token", 8, 14),
+        ("bf16", "multiplier", 8, 12),
+        ("bf16", "addend", 6, 6),
     ],
 )
 def test_bytes_for_each_element(dtype, op, forward, backward):
     traffic = [Case("rms", op, pass_, dtype, 1, 1).traffic for pass_ in ("forward", "backward", "both")]
     assert traffic == [forward, backward, forward + backward]
+
+
+def test_block_scales_count_as_traffic():
+    traffic = [Case("rms", op, "forward", "bf16", 1, 128).traffic for op in ("fp8_1x128", "mxfp8", "nvfp4")]
+    assert traffic == [256 + 128 + 4, 256 + 128 + 4, 256 + 64 + 8]
+
+
+def test_each_op_has_a_shape_of_its_own():
+    chosen = cases.combine(cases.parse_shapes("own"), ["bf16"], ["rms"], ["plain", "heads", "adaln"], ["both"])
+    assert [case.shapes[0] for case in chosen] == [(16384, 4096), (16384, 32, 128), (4, 4096, 3072)]
 
 
 @pytest.mark.parametrize("op", ["plain", "add"])
@@ -166,25 +191,51 @@ def test_mixed_precision_gives_a_bf16_output_and_an_fp32_sum(contender, op):
 
 
 @pytest.mark.parametrize("is_ours", [True, False])
-@pytest.mark.parametrize("op", cases.OPS)
+@pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.block == 1])
 def test_the_check_sees_a_wrong_last_row(op, is_ours):
-    case = Case("layer", op, "forward", "bf16", 40, 2**14)  # more rows than the sample has
+    case = Case("layer", op, "forward", "bf16", 44, 2**12)  # more rows than the sample has
     right = contenders.ours(case).function
 
     def wrong(*operands):
         results = right(*operands)
-        results[0][-1] = results[0][0]
+        rows = results[0].view(case.rows, case.width)
+        rows[-1] = rows[0]
         return results
 
     with pytest.raises(verify.WrongResult, match="output"):
         verify.check(Contender(wrong), case, cases.random_operands(case, CPU, 1)[0], is_ours)
 
 
+@pytest.mark.parametrize("is_ours", [True, False])
+@pytest.mark.parametrize("op", [name for name, op in OPS.items() if op.block > 1])
+@pytest.mark.parametrize(("position", "name"), [*enumerate(["values", "scales"])])
+def test_the_check_sees_wrong_blocks(op, position, name, is_ours):
+    """One wrong element is too many for ours."""
+    case = Case("rms", op, "forward", "bf16", 128, 128)
+
+    def wrong(*operands):
+        results = contenders.ours(case).function(*operands)
+        numbers = results[position] if results[position].dtype == torch.float32 else results[position].view(torch.uint8)
+        numbers[(-1,) * numbers.dim() if is_ours else ...] += 1
+        return results
+
+    with pytest.raises(verify.WrongResult, match=name):
+        verify.check(Contender(wrong), case, cases.random_operands(case, CPU, 1)[0], is_ours)
+
+
 @pytest.mark.parametrize(
-    ("position", "name"), [*enumerate(["grad_input", "grad_residual", "grad_weight", "grad_bias"])]
+    ("op", "position", "name"),
+    [
+        *(("dropout", *pair) for pair in enumerate(["grad_input", "grad_residual", "grad_weight", "grad_bias"])),
+        ("gate-groups", 1, "grad_gate"),
+        ("addend", 1, "grad_addend"),
+        ("heads", 2, "grad_weight"),
+        ("adaln-token", 3, "grad_bias"),
+        ("multiplier-adaln", 4, "grad_multiplier"),
+    ],
 )
-def test_the_check_sees_each_wrong_gradient(position, name):
-    case = Case("layer", "dropout", "backward", "fp32", 5, 64)
+def test_the_check_sees_each_wrong_gradient(op, position, name):
+    case = Case("layer", op, "backward", "fp32", 6, 64)
 
     def wrong(*operands):
         operands[position].register_hook(lambda gradient: gradient * 1.001)

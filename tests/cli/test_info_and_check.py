@@ -4,7 +4,14 @@ import sys
 import pytest
 
 from fused_norm import functional
-from fused_norm.cli import main
+from fused_norm.cli import _check, main
+from fused_norm.cli._bench.ops import OPS
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    monkeypatch.setattr(_check, "_WIDTHS", (128,))
+    monkeypatch.setattr(_check, "OPS", {name: op._replace(shape=(1, 128)) for name, op in OPS.items()})
 
 
 def test_info_says_what_was_built_and_what_will_run():
@@ -13,21 +20,28 @@ def test_info_says_what_was_built_and_what_will_run():
 
 
 @pytest.mark.parametrize(("setting", "name"), [("native", "CPU kernels"), ("reference", "reference, because")])
-def test_check_names_the_backend(monkeypatch, capsys, setting, name):
+def test_check_names_the_backend(briefly, monkeypatch, capsys, setting, name):
     monkeypatch.setenv("FUSED_NORM_BACKEND", setting)
     assert main(["check", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
-    assert f"Backend: {name}" in printed and printed.count("  ok") == 6
+    assert f"Backend: {name}" in printed and printed.count("  ok") == 6 * len(OPS)
     assert ("no kernel ran" in printed) == (setting == "reference")
 
 
-def test_check_fails_on_a_miss(monkeypatch, capsys):
+def test_check_fails_on_a_miss(briefly, monkeypatch, capsys):
     right = functional.rms_norm
     monkeypatch.setattr(
         functional, "rms_norm", lambda *args, **options: right(*args, **options, round_before_weight=True)
     )
     assert main(["check", "--device", "cpu"]) == 1
-    assert capsys.readouterr().out.count("MISS") == 2
+    lines = capsys.readouterr().out.splitlines()
+    assert ["plain", "ok", "ok", "ok", "MISS", "MISS", "ok"] in [line.split() for line in lines]
+    assert any(line.startswith("RMSNorm, adaln, bf16, width 128: the error in output is") for line in lines)
+
+
+@pytest.mark.exhaustive
+def test_check_passes_at_all_its_widths(native):
+    assert main(["check", "--device", native.device]) == 0 and native.calls
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "gpu"])

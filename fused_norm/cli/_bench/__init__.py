@@ -10,10 +10,11 @@ import torch
 from .. import _machine
 from . import cases, crossover, libraries, measure, sweep
 from .contenders import COMPILE, TORCH
+from .ops import OPS, Shape
 from .report import Run
 
 _PEERS = (TORCH, COMPILE, *libraries.LIBRARIES)
-_DEFAULT_SHAPES = {"cuda": [(16384, 4096), (1, 4096)], "cpu": [(512, 4096)]}
+_DEFAULT_SHAPES: dict[str, list[Shape | None]] = {"cuda": [None, (1, 4096)], "cpu": [(512, 4096)]}
 _DEFAULT_PASSES = {"cuda": ["forward", "backward"], "cpu": ["forward", "both"]}
 
 
@@ -37,11 +38,11 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         nargs="+",
         type=cases.parse_shapes,
         metavar="SHAPE",
-        help=f"ROWSxWIDTH, or a set: {', '.join(cases.SHAPE_SETS)} (default: 16384x4096 1x4096; on the CPU 512x4096)",
+        help=f"ROWSxWIDTH, or a set: {', '.join(cases.SHAPE_SETS)} (default: own 1x4096; on the CPU 512x4096)",
     )
     add_list("--dtypes", cases.DTYPES, ["bf16"], "`mixed` is fp32 beside bf16, as under autocast (default: bf16)")
     add_list("--norms", cases.NORMS, list(cases.NORMS), "(default: each)")
-    add_list("--ops", cases.OPS, ["plain"], "the norm alone, or with what is fused into it (default: plain)")
+    add_list("--ops", OPS, ["plain"], "the norm alone, or with what is fused into it (default: plain)")
     add_list("--passes", cases.PASSES, None, "(default: forward backward; on the CPU forward both)")
     add_list("--peers", _PEERS, None, "`compile` takes most of a run's time (default: all that are installed)", "*")
     parser.add_argument(

@@ -1,7 +1,9 @@
 """What is timed: the shapes, the data, and the bytes that each case must move."""
 
 import argparse
+import functools
 import itertools
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -10,17 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .ops import OPS, Op, Shape
+
 EPS = 1e-5
 DROPOUT_P = round(0.1 * 2**16) / 2**16  # ours rounds p to such a value, so every contender then has the same factor
 
 NORMS = ("layer", "rms")
-OPS = ("plain", "add", "dropout", "fp8")
 PASSES = ("forward", "backward", "both")
 MIXED = "mixed"  # as under autocast: the residual stream and the parameters in fp32, the rest in bf16
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, MIXED: torch.bfloat16}
 
-Shape = tuple[int, int]
-SHAPE_SETS: dict[str, list[Shape]] = {
+_SAMPLES, _HEADS = 4, 32  # or the greatest divisor that they share with the rows
+
+SHAPE_SETS: dict[str, list[Shape | None]] = {
+    "own": [None],  # each op at the shape of a model that uses it
     "models": [(16384, 4096), (8192, 5120), (8192, 8192), (4096, 16384), (2048, 4096), (131072, 128), (1024, 12288)],
     # Past 2**28 elements more rows cost memory and change nothing. The first shape is narrow and yet outgrows any L2.
     "widths": [(2**20, 128), *((min(32768, 2**28 // n), n) for n in (256, 1024, 4096, 8192, 32768, 65536, 131072))],
@@ -45,8 +50,28 @@ class Case:
         return {"case": str(self), **{name.rstrip("_"): value for name, value in asdict(self).items()}}
 
     @property
+    def form(self) -> Op:
+        return OPS[self.op]
+
+    @property
     def has_residual(self) -> bool:
-        return self.op in ("add", "dropout")
+        return self.form.second == "residual"
+
+    @property
+    def group_size(self) -> int | None:
+        return None if self.form.groups == 1 else self.width // math.gcd(self.width, self.form.groups)
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the input, and of the parameters."""
+        rows, width = self.rows, self.width
+        samples, heads = math.gcd(rows, _SAMPLES), math.gcd(rows, _HEADS)
+        return {
+            None: ((rows, width), (width,)),
+            "head": ((rows // heads, heads, width), (1, heads, width)),
+            "sample": ((samples, rows // samples, width), (samples, 1, width)),
+            "token": ((rows, width), (rows, width)),
+        }[self.form.varies_by]
 
     @property
     def has_backward(self) -> bool:
@@ -58,7 +83,7 @@ class Case:
 
     @property
     def residual_dtype(self) -> torch.dtype:
-        """Of the row that is normalized, and of the parameters."""
+        """Of the row that is normalized, and of an addend."""
         return torch.float32 if self.dtype == MIXED else self.out_dtype
 
     @property
@@ -66,23 +91,39 @@ class Case:
         return self.out_dtype if self.has_residual else self.residual_dtype
 
     @property
+    def second_dtype(self) -> torch.dtype:
+        return self.out_dtype if self.form.second == "gate" else self.residual_dtype
+
+    @property
+    def parameter_dtype(self) -> torch.dtype:
+        return torch.float32 if self.form.varies_by == "token" else self.residual_dtype
+
+    @property
     def input_bytes(self) -> int:
         return self.rows * self.width * self.input_dtype.itemsize
 
     @property
     def traffic(self) -> int:
-        """Compulsory bytes, read plus written. Parameters and per-row values are left out."""
-        input, total = self.input_dtype.itemsize, self.residual_dtype.itemsize
-        forward = input + (1 if self.op == "fp8" else self.out_dtype.itemsize)
+        """Compulsory bytes, read plus written. Per-row values, and parameters that rows share, are left out."""
+        form, input, total = self.form, self.input_dtype.itemsize, self.residual_dtype.itemsize
+        second = self.second_dtype.itemsize if form.second else 0
+        forward = input + (form.output_bits / 8 if form.output_bits else self.out_dtype.itemsize)
         backward = forward + total  # the gradient of each, and the saved row
+        forward += second
         if self.has_residual:
             shares_gradient = self.op == "add" and input == total
-            forward += 2 * total
-            backward += total if shares_gradient else 2 * total
-        return self.rows * self.width * (forward * (self.pass_ != "backward") + backward * self.has_backward)
+            forward += total
+            backward += (total if shares_gradient else 2 * total) + input * form.has_multiplier
+        if form.second == "gate":
+            backward += 2 * second
+        if form.varies_by == "token":
+            weight, count = self.parameter_dtype.itemsize, 2 if self.norm == "layer" else 1
+            forward += count * weight
+            backward += weight + count * weight
+        return round(self.rows * self.width * (forward * (self.pass_ != "backward") + backward * self.has_backward))
 
 
-def parse_shapes(text: str) -> list[Shape]:
+def parse_shapes(text: str) -> list[Shape | None]:
     if text in SHAPE_SETS:
         return SHAPE_SETS[text]
     if sizes := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text):
@@ -93,33 +134,53 @@ def parse_shapes(text: str) -> list[Shape]:
 
 
 def combine(
-    shapes: Iterable[Shape], dtypes: Sequence[str], norms: Sequence[str], ops: Sequence[str], passes: Sequence[str]
+    shapes: Iterable[Shape | None],
+    dtypes: Sequence[str],
+    norms: Sequence[str],
+    ops: Sequence[str],
+    passes: Sequence[str],
 ) -> list[Case]:
+    """A shape of None stands for each op's own."""
     combinations = itertools.product(dtypes, ops, norms, passes, shapes)
-    cases = [Case(norm, op, pass_, dtype, *shape) for dtype, op, norm, pass_, shape in combinations]
-    cases = [case for case in dict.fromkeys(cases) if not (case.op == "fp8" and case.has_backward)]
+    cases = [Case(norm, op, pass_, dtype, *(shape or OPS[op].shape)) for dtype, op, norm, pass_, shape in combinations]
+    cases = [case for case in dict.fromkeys(cases) if not (case.form.output_bits and case.has_backward)]
     if not cases:
-        raise ValueError("fp8 is for inference, so --passes must include forward")
+        raise ValueError("quantized output is for inference, so --passes must include forward")
+    for case in cases:
+        if case.width % case.form.block:
+            raise ValueError(f"{case.op} needs a width that is a multiple of {case.form.block}, got {case.width}")
     return cases
 
 
 class Operands(NamedTuple):
     input: Tensor
-    residual: Tensor | None
+    second: Tensor | None  # the residual, the gate or the addend
     weight: Tensor
     bias: Tensor | None
+    multiplier: Tensor | None
     gradients: tuple[Tensor, ...]  # one for each result, if the case has a backward
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """Those of a contender's function."""
+        return self[: 4 if self.multiplier is None else 5]
 
 
 def random_operands(case: Case, device: torch.device, sets: int) -> list[Operands]:
-    """The sets share their parameters."""
+    """The sets share their parameters, unless those are as large as the input."""
     generator = torch.Generator(device).manual_seed(case.width)
+    form, (input_shape, parameter_shape) = case.form, case.shapes
 
-    def random(*shape: int, dtype: torch.dtype = case.residual_dtype) -> Tensor:
+    def random(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=dtype, device=device)
 
     def activation(dtype: torch.dtype) -> Tensor:
-        return random(case.rows, case.width, dtype=dtype)
+        return random(input_shape, dtype)
+
+    def parameters() -> tuple[Tensor, Tensor | None, Tensor | None]:
+        draw = functools.partial(random, parameter_shape, case.parameter_dtype)
+        weight = draw() / 2 + (0 if form.zero_centered else 1)
+        return weight, draw() if case.norm == "layer" else None, draw() if form.has_multiplier else None
 
     def input() -> Tensor:
         tensor = activation(case.input_dtype).add_(0.5)  # with a mean of zero, either norm would pass for the other
@@ -127,14 +188,13 @@ def random_operands(case: Case, device: torch.device, sets: int) -> list[Operand
             tensor.masked_fill_(tensor.abs() < 0.25, 0.25)
         return tensor
 
-    weight, bias = 1 + random(case.width) / 2, random(case.width) if case.norm == "layer" else None
+    shared = None if form.varies_by == "token" else parameters()
     gradient_dtypes = (case.out_dtype, case.residual_dtype)[: case.has_backward * (1 + case.has_residual)]
     return [
         Operands(
             input(),
-            activation(case.residual_dtype) if case.has_residual else None,
-            weight,
-            bias,
+            activation(case.second_dtype) if form.second else None,
+            *(shared or parameters()),
             tuple(map(activation, gradient_dtypes)),
         )
         for _ in range(sets)

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import functional
+from ..._core import blocks
+from ..._core.call import Options
 from . import tuning
 from .cases import DROPOUT_P, EPS, MIXED, Case, Operands
 
@@ -20,8 +22,9 @@ FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 Results = tuple[Tensor, ...]
 Call = Callable[[], Results]
-# (input, residual, weight, bias) -> (output,), (output, residual_out) or, for FP8, (output, scale)
-Function = Callable[[Any, Any, Any, Any], Results]
+# (input, second, weight, bias), and the multiplier if there is one
+# -> (output,), (output, residual_out) or, if it is quantized, (values, scales)
+Function = Callable[..., Results]
 Setting = Callable[[], contextlib.AbstractContextManager]
 
 
@@ -57,13 +60,14 @@ class Contender:
                 tensor = tensor.clone()
             return tensor.detach().requires_grad_(case.has_backward)
 
-        input, residual, weight, bias, gradients = operands
-        return Operands(leaf(input, False), leaf(residual, False), leaf(weight, True), leaf(bias, True), gradients)
+        input, second = (leaf(tensor, False) for tensor in operands[:2])
+        weight, bias, multiplier = (leaf(tensor, True) for tensor in operands[2:5])
+        return Operands(input, second, weight, bias, multiplier, operands.gradients)
 
     def call(self, operands: Operands, case: Case) -> Call:
         """One run of the case's pass. For backward alone the forward runs now, on the current stream."""
         operands = self.own(operands, case)
-        forward = functools.partial(self.function, *operands[:4])
+        forward = functools.partial(self.function, *operands.arguments)
         if case.pass_ == "forward":
             return forward
         sources = leaves(operands)
@@ -73,39 +77,83 @@ class Contender:
 
 
 def leaves(operands: Operands) -> list[Tensor]:
-    return [tensor for tensor in operands[:4] if tensor is not None]
+    return [tensor for tensor in operands.arguments if tensor is not None]
 
 
 def ours(case: Case, persistent: bool | None = None) -> Contender:
-    width, p = case.width, DROPOUT_P if case.op == "dropout" else 0.0
-    name = {"plain": "{}_norm", "fp8": "{}_norm_fp8"}.get(case.op, "add_{}_norm").format(case.norm)
-    norm = getattr(functional, name)
-    if case.op == "fp8":
-        return Contender(lambda x, _, w, b: norm(x, width, w, bias=b, eps=EPS, persistent=persistent)[:2])
-    options = {"eps": EPS, "persistent": persistent, "out_dtype": case.out_dtype if case.dtype == MIXED else None}
-    if case.op == "plain":
-        return Contender(lambda x, _, w, b: (norm(x, width, w, bias=b, **options),))
-    return Contender(lambda x, r, w, b: norm(x, r, width, w, bias=b, dropout_p=p, **options))
+    form, width = case.form, case.width
+    options: dict[str, Any] = {"eps": EPS, "persistent": persistent}
+
+    def find(pattern: str) -> Any:
+        return getattr(functional, pattern.format(case.norm))
+
+    if form.output_bits:
+        norm = find("{}_norm_fp8" if form.block == 1 else "quantized_{}_norm")
+        options |= {} if form.block == 1 else {"format": case.op}
+        return Contender(lambda x, _, w, b: norm(x, width, w, bias=b, **options)[:2])
+    options["out_dtype"] = case.out_dtype if case.dtype == MIXED else None
+    options |= {"zero_centered": form.zero_centered, "group_size": case.group_size}
+    if form.second == "gate":
+        norm = find("gated_{}_norm")
+        return Contender(lambda x, g, w, b: (norm(x, g, width, w, bias=b, gate_first=form.gate_first, **options),))
+    if case.has_residual:
+        norm, p = find("add_{}_norm"), DROPOUT_P if case.op == "dropout" else 0.0
+        return Contender(lambda x, r, w, b, m=None: norm(x, r, width, w, bias=b, dropout_p=p, multiplier=m, **options))
+    norm = find("{}_norm")
+    return Contender(lambda x, a, w, b: (norm(x, width, w, bias=b, addend=a, **options),))
+
+
+def quantize_blocks(output: Tensor, case: Case) -> Results:
+    """In torch ops."""
+    found = blocks.quantize(
+        output, None, Options((case.width,), case.norm == "layer", EPS, format=case.op, scale_alignment=1)
+    )
+    return found["values"], found["scales"]
 
 
 def eager(case: Case) -> Contender:
-    shape, is_layer, has_dropout = (case.width,), case.norm == "layer", case.op == "dropout"
-    cast_to = case.out_dtype if case.dtype == MIXED and case.op != "fp8" else None
+    form, group_size, is_layer, has_dropout = case.form, case.group_size, case.norm == "layer", case.op == "dropout"
+    shape, out_dtype = (group_size or case.width,), case.out_dtype
 
-    def plain(input: Tensor, _: None, weight: Tensor, bias: Tensor | None) -> Results:
-        output = F.layer_norm(input, shape, weight, bias, EPS) if is_layer else F.rms_norm(input, shape, weight, EPS)
-        return (output if cast_to is None else output.to(cast_to),)
+    def torchs(input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        return F.layer_norm(input, shape, weight, bias, EPS) if is_layer else F.rms_norm(input, shape, weight, EPS)
 
-    def add(input: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None) -> Results:
-        total = (F.dropout(input, DROPOUT_P) if has_dropout else input) + residual
+    def norm(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not form.varies_by and not group_size:
+            return torchs(input, weight, bias)
+        xhat = torchs(input.unflatten(-1, (-1, group_size))).flatten(-2) if group_size else torchs(input)
+        output = xhat * (1 + weight if form.zero_centered else weight)
+        return output if bias is None else output + bias
+
+    def narrowed(output: Tensor) -> Tensor:
+        return output if output.dtype == out_dtype else output.to(out_dtype)
+
+    def plain(input: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor | None) -> Results:
+        output = norm(input, weight, bias)
+        return (narrowed(output if addend is None else output + addend),)
+
+    def gated(input: Tensor, gate: Tensor, weight: Tensor, bias: Tensor | None) -> Results:
+        if form.gate_first:
+            return plain(input * F.silu(gate), None, weight, bias)
+        return (narrowed(norm(input, weight, bias) * F.silu(gate)),)
+
+    def add(
+        input: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, multiplier: Tensor | None = None
+    ) -> Results:
+        branch = F.dropout(input, DROPOUT_P) if has_dropout else input
+        total = (branch if multiplier is None else branch * multiplier) + residual
         return *plain(total, None, weight, bias), total
 
-    def fp8(input: Tensor, _: None, weight: Tensor, bias: Tensor | None) -> Results:
-        (output,) = plain(input, None, weight, bias)
+    def quantized(input: Tensor, _: None, weight: Tensor, bias: Tensor | None) -> Results:
+        output = norm(input, weight, bias)
+        if form.block > 1:
+            return quantize_blocks(output, case)
         scale = output.abs().amax(-1, keepdim=True).float() / FP8_MAX
         return (output / scale).to(torch.float8_e4m3fn), scale
 
-    return Contender(add if case.has_residual else fp8 if case.op == "fp8" else plain)
+    return Contender(
+        quantized if form.output_bits else add if case.has_residual else gated if form.second == "gate" else plain
+    )
 
 
 def compiled(contender: Contender, case: Case) -> Contender:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import torch
 
 from . import clocks, contenders, measure, tuning
-from .cases import Case, Shape
+from .cases import Case
 from .contenders import Contender
 from .measure import Record
+from .ops import Shape
 
 DEFAULT = "default"
 SHAPES: list[Shape] = [

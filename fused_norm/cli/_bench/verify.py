@@ -1,20 +1,22 @@
 """Compares a contender's results with float64, on a sample of the rows."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._accuracy import Truth, truths
-from .cases import DROPOUT_P, EPS, Case, Operands
-from .contenders import FP8_MAX, Contender, leaves
+from .cases import DROPOUT_P, EPS, MIXED, Case, Operands
+from .contenders import FP8_MAX, Contender, leaves, ours, quantize_blocks
 
 _SAMPLE_ELEMENTS = 2**17
 _FEWEST_ROWS = 8
 _FP32_SLACK = 4 * 2.0**-24  # of a value that took a few fp32 operations
 # A peer never promised our accuracy rule, so it need only compute the same function. FP8's rounding alone is 3%.
 _PEER_TOLERANCE = 0.05
+_PEER_OTHER_CODES = 0.2  # the share of a block-scaled output that may differ, since a peer rounds its norm differently
 
 Comparisons = dict[str, tuple[Tensor, Truth]]
 
@@ -23,19 +25,25 @@ class WrongResult(Exception):
     pass
 
 
-def _sample(case: Case, device: torch.device) -> Tensor:
-    """Evenly spread, from the first row to the last."""
-    count = min(case.rows, max(_FEWEST_ROWS, _SAMPLE_ELEMENTS // case.width))
-    return torch.arange(count, device=device) * (case.rows - 1) // max(1, count - 1)
+class _Sample:
+    """Tokens that are evenly spread from the first to the last, with every sample and head."""
 
+    def __init__(self, case: Case, input: Tensor) -> None:
+        self._dim = 1 if case.form.varies_by == "sample" else 0
+        tokens = input.shape[self._dim]
+        count = min(tokens, max(_FEWEST_ROWS, _SAMPLE_ELEMENTS * tokens // input.numel()))
+        self._tokens = torch.arange(count, device=input.device) * (tokens - 1) // max(1, count - 1)
 
-def _take(tensor: Tensor, rows: Tensor) -> Tensor:
-    return tensor.detach().view(torch.uint8)[rows].view(tensor.dtype)  # not every torch can index FP8
+    def of(self, tensor: Any) -> Any:
+        """A parameter that the tokens share stays whole."""
+        if tensor is None or tensor.dim() == 1 or tensor.shape[self._dim] == 1:
+            return tensor if tensor is None else tensor.detach()
+        as_bytes = tensor.detach().contiguous().view(torch.uint8)  # not every torch can index FP8
+        return as_bytes.index_select(self._dim, self._tokens).view(tensor.dtype)
 
-
-def _only(rows: Tensor, gradient: Tensor) -> Tensor:
-    """Zero in the other rows, so that the sample alone determines the parameters' gradients."""
-    return torch.zeros_like(gradient).index_copy_(0, rows, gradient[rows])
+    def alone(self, gradient: Tensor) -> Tensor:
+        """Zero in the other rows, so that the sample alone determines the parameters' gradients."""
+        return torch.zeros_like(gradient).index_copy_(self._dim, self._tokens, self.of(gradient))
 
 
 def _dropout_factors(residual: Tensor, residual_out: Tensor) -> Tensor:
@@ -55,41 +63,60 @@ def _compare_fp8(output: Tensor, scale: Tensor, truth: Truth) -> Comparisons:
 
 
 def _compare(contender: Contender, case: Case, operands: Operands) -> Comparisons:
-    rows = _sample(case, operands.input.device)
+    form, sample = case.form, _Sample(case, operands.input)
     own = contender.own(operands, case)
-    results = contender.function(*own[:4])
-    output, *others = (_take(result, rows) for result in results)
-    source = operands.input[rows]
+    results = contender.function(*own.arguments)
+    output, *others = map(sample.of, results)
+    input, second, weight, bias, multiplier = map(sample.of, operands[:5])
     found: Comparisons = {}
-    factors: Tensor | float = 1.0
-    if operands.residual is not None:
-        residual = operands.residual[rows]
-        if case.op == "dropout":
-            factors = _dropout_factors(residual, others[0])
-        addend = source.double() * factors
-        source = others[0]
-        found["residual_out"] = (source, Truth(addend + residual, _FP32_SLACK * (addend.abs() + residual.abs())))
+    given: dict[str, Any] = dict(
+        zip(("grad_output", "grad_residual_out"), map(sample.of, operands.gradients), strict=False)
+    )
+    factors: Tensor | float = _dropout_factors(second, others[0]) if case.op == "dropout" else 1.0
+    if case.has_residual:
+        term = input.double() * (factors if multiplier is None else multiplier)
+        found["residual_out"] = (others[0], Truth(term + second, _FP32_SLACK * (term.abs() + second.abs())))
+        given |= {"multiplier": multiplier, "branch": input}
+        input = others[0]
+    elif form.second:
+        given |= {form.second: second, "gate_first": form.gate_first, "out_dtype": case.out_dtype}
 
-    names = ("grad_output", "grad_residual_out")
-    incoming: dict[str, Any] = dict(zip(names, (gradient[rows] for gradient in operands.gradients), strict=False))
-    expected = truths(source, operands.weight, operands.bias, EPS, subtract_mean=case.norm == "layer", **incoming)
-    if case.op == "fp8":
+    given |= {"zero_centered": form.zero_centered, "group_size": case.group_size}
+    expected = truths(input, weight, bias, EPS, subtract_mean=case.norm == "layer", **given)
+    if form.output_bits:
         return _compare_fp8(output, others[0], expected["output"])
     found["output"] = (output, expected["output"])
     if case.has_backward:
-        sparse = [_only(rows, gradient) for gradient in operands.gradients]
-        gradients = list(torch.autograd.grad(results, leaves(own), sparse, retain_graph=case.pass_ == "backward"))
-        of_sum = expected["grad_input"]
-        found["grad_input"] = (gradients.pop(0)[rows], Truth(of_sum.value * factors, of_sum.slack * factors))
-        if case.has_residual:
-            found["grad_residual"] = (gradients.pop(0)[rows], of_sum)
-        for name, gradient in zip(("grad_weight", "grad_bias"), gradients, strict=False):
-            found[name] = (gradient, expected[name])
+        sparse = [sample.alone(gradient) for gradient in operands.gradients]
+        gradients = torch.autograd.grad(results, leaves(own), sparse, retain_graph=case.pass_ == "backward")
+        undropped = expected["grad_input"]
+        expected.setdefault("grad_residual", undropped)
+        expected["grad_input"] = Truth(undropped.value * factors, undropped.slack * factors)
+        names = zip(("input", form.second, "weight", "bias", "multiplier"), own.arguments, strict=False)
+        for name, gradient in zip((f"grad_{name}" for name, leaf in names if leaf is not None), gradients, strict=True):
+            found[name] = (sample.of(gradient), expected[name])
     return found
+
+
+def _check_blocks(contender: Contender, case: Case, operands: Operands, is_ours: bool) -> None:
+    """Ours must give the very bytes that quantizing our ordinary output gives."""
+    ordinary = replace(case, op="plain", dtype="fp32" if case.dtype == MIXED else case.dtype)
+    check(ours(ordinary), ordinary, operands, is_ours=True)
+    expected = quantize_blocks(ours(ordinary).function(*operands.arguments)[0], case)
+    results = contender.function(*contender.own(operands, case).arguments)
+    for name, result, right in zip(("values", "scales"), results, expected, strict=True):
+        if result.dtype == torch.float32:
+            differs = ~torch.isclose(result, right, rtol=0 if is_ours else _PEER_TOLERANCE, atol=0)
+        else:
+            differs = result.view(torch.uint8) != right.view(torch.uint8)
+        if (count := int(differs.sum())) > (0 if is_ours else _PEER_OTHER_CODES * differs.numel()):
+            raise WrongResult(f"{count} of the output's {differs.numel()} {name} are not those of the quantized norm")
 
 
 def check(contender: Contender, case: Case, operands: Operands, is_ours: bool) -> None:
     """Raises WrongResult. Ours are held to the accuracy rule."""
+    if case.form.block > 1:
+        return _check_blocks(contender, case, operands, is_ours)
     for name, (result, truth) in _compare(contender, case, operands).items():
         if is_ours:
             if (share := truth.share_of_allowance(result)) > 1:

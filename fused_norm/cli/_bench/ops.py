@@ -1,0 +1,37 @@
+"""The operations that can be timed: the norm alone, and with each thing that is fused into it."""
+
+from typing import NamedTuple
+
+Shape = tuple[int, int]
+
+
+class Op(NamedTuple):
+    shape: Shape = (16384, 4096)  # in a model that uses it
+    second: str | None = None  # the operand of the input's shape beside it: residual, gate or addend
+    varies_by: str | None = None  # head, sample or token: how the parameters vary
+    zero_centered: bool = False
+    gate_first: bool = False
+    groups: int = 1
+    has_multiplier: bool = False
+    output_bits: float | None = None  # for each element of a quantized output, with its share of a block's scale
+    block: int = 1  # the columns that share a scale, in a block-scaled format
+
+
+OPS = {
+    "plain": Op(),
+    "add": Op(second="residual"),
+    "dropout": Op(second="residual"),
+    "fp8": Op(output_bits=8),
+    "gate": Op((524288, 128), "gate"),  # Qwen3-Next
+    "gate-first": Op((8192, 5120), "gate", gate_first=True),  # Mamba2
+    "gate-groups": Op((8192, 8192), "gate", gate_first=True, groups=8),  # Mamba2 and Nemotron-H
+    "heads": Op((524288, 128), varies_by="head"),  # Cohere
+    "adaln": Op((16384, 3072), varies_by="sample", zero_centered=True),  # Flux
+    "adaln-token": Op((9450, 5120), varies_by="token", zero_centered=True),  # Wan
+    "multiplier": Op(second="residual", has_multiplier=True),  # LayerScale
+    "multiplier-adaln": Op((16384, 3072), "residual", "sample", zero_centered=True, has_multiplier=True),  # Flux
+    "addend": Op(second="addend"),  # Gemma3
+    "fp8_1x128": Op(output_bits=8 + 32 / 128, block=128),
+    "mxfp8": Op(output_bits=8 + 8 / 32, block=32),
+    "nvfp4": Op(output_bits=4 + 8 / 16, block=16),
+}
