@@ -2,13 +2,14 @@
 
     python scripts/convert_census.py [--list]
 
-Exits non-zero if fewer than 85% of the classes that it can construct are converted, or if one changes its result.
+Exits non-zero if fewer than 94% of the classes that it can construct are converted, or if one changes its result.
 """
 
 import argparse
 import copy
 import importlib
 import inspect
+import itertools
 import re
 import sys
 import warnings
@@ -24,7 +25,7 @@ from torch import Tensor, nn
 import fused_norm
 
 WIDTH = 64
-REQUIRED_SHARE = 0.85
+REQUIRED_SHARE = 0.94
 CLASS_STATEMENT = re.compile(r"^class (\w*(?:RMSNorm|LayerNorm)\w*)\(", re.MULTILINE)
 # Parts of models that are only named after where their norms stand.
 NOT_A_NORM = re.compile(r"PreLayerNorm|ConvLayer|ConvDropout|StableLayerNorm")
@@ -60,6 +61,8 @@ def construct(path: str, name: str) -> nn.Module | None:
     def argument(parameter: str, config: Any) -> Any:
         if parameter == "config":
             return config
+        if parameter == "group_size":
+            return WIDTH // 4
         return 1e-6 if "eps" in parameter else WIDTH if WIDTH_ARGUMENT.search(parameter) else 4
 
     parameters = inspect.signature(cls).parameters.values()
@@ -75,17 +78,18 @@ def construct(path: str, name: str) -> nn.Module | None:
     return None
 
 
-def outputs(module: nn.Module, input: Tensor, autocast: bool) -> list[Tensor]:
-    """The output and, in fp32, the gradients. Nothing if the module refuses these dtypes."""
-    leaves = [input.clone().requires_grad_(), *(p for p in module.parameters() if p.requires_grad)]
+def outputs(module: nn.Module, inputs: list[Tensor], autocast: bool) -> list[Tensor]:
+    """The output and, in fp32, the gradients. Nothing if the module refuses these dtypes, or lacks its gate."""
+    inputs = [input.clone().requires_grad_() for input in inputs]
+    leaves = [*inputs, *(p for p in module.parameters() if p.requires_grad)]
     try:
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            output = module(leaves[0])
-    except RuntimeError:
+            output = module(*inputs)
+    except (RuntimeError, TypeError, AttributeError):
         return []
     if autocast or any(leaf.dtype != torch.float32 for leaf in leaves):
         return [output]
-    grad_output = torch.randn(input.shape, generator=torch.Generator().manual_seed(0))
+    grad_output = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
     return [output, *torch.autograd.grad(output, leaves, grad_output)]
 
 
@@ -107,25 +111,36 @@ def sample_input(converted: nn.Module) -> Tensor:
     return rows if ranks is None else rows.movedim(-1, 1)
 
 
+def takes_gate(module: nn.Module) -> bool:
+    return len(inspect.signature(module.forward).parameters) == 2
+
+
+def sample_call(converted: nn.Module, input_dtype: torch.dtype, gate_dtype: torch.dtype | None) -> list[Tensor]:
+    input = sample_input(converted).to(input_dtype)
+    return [input] if gate_dtype is None else [input, (3 * torch.randn(input.shape)).to(gate_dtype)]
+
+
 def stays_on_the_kernels(converted: nn.Module, dtype: torch.dtype) -> bool:
     """A converted norm warns when it first runs its own forward, so this asks a fresh copy."""
+    inputs = sample_call(converted, dtype, dtype if takes_gate(converted) else None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        ran = outputs(copy.deepcopy(converted).to(dtype), sample_input(converted).to(dtype), autocast=False)
+        ran = outputs(copy.deepcopy(converted).to(dtype), inputs, autocast=False)
     return bool(ran) and not any("own forward" in str(warning.message) for warning in caught)
 
 
 def is_unchanged(original: nn.Module, converted: nn.Module) -> bool:
     fresh = {name: torch.randn(tensor.shape) for name, tensor in original.state_dict().items()}
+    gate_dtypes = (None, *DTYPES) if takes_gate(original) else (None,)
     for parameter_dtype in DTYPES:
         for module in (original, converted):
             module.to(parameter_dtype).load_state_dict(fresh)
-        for input_dtype in DTYPES:
-            input = sample_input(converted).to(input_dtype)
-            row_dim = -1 if input.stride(-1) == 1 else 1
+        for input_dtype, gate_dtype in itertools.product(DTYPES, gate_dtypes):
+            inputs = sample_call(converted, input_dtype, gate_dtype)
+            row_dim = -1 if inputs[0].stride(-1) == 1 else 1
             roundoff = max(torch.finfo(dtype).eps for dtype in (input_dtype, parameter_dtype))
             for autocast in (False, True):
-                ours, theirs = outputs(converted, input, autocast), outputs(original, input, autocast)
+                ours, theirs = outputs(converted, inputs, autocast), outputs(original, inputs, autocast)
                 if len(ours) != len(theirs) or not all(
                     agree(*pair, roundoff, row_dim) for pair in zip(ours, theirs, strict=True)
                 ):
@@ -145,7 +160,8 @@ def outcome(path: str, name: str) -> str:
         return "CHANGED"
     if not stays_on_the_kernels(converted, torch.float32):
         return "skipped: it runs its own forward even in fp32"
-    return "converted" if stays_on_the_kernels(converted, torch.bfloat16) else "converted, not in bf16"
+    kind = "converted with a gate" if takes_gate(original) else "converted"
+    return kind if stays_on_the_kernels(converted, torch.bfloat16) else f"{kind}, not in bf16"
 
 
 def main() -> int:

@@ -61,9 +61,10 @@ def _convert_module(module: nn.Module, verdicts: dict[tuple, Recipe | NotConvert
     verdict = verdicts[specimen.key]
     if isinstance(verdict, NotConvertible):
         raise verdict
-    key = _recipe.dtypes_key(specimen.dtype, specimen.dtype)
+    dtypes = (specimen.dtype, specimen.dtype, specimen.dtype if specimen.takes_gate else None)
+    key = _recipe.dtypes_key(dtypes)
     if verdict["forms"].get(key) is None:
-        raise NotConvertible(_recipe.why_no_form(verdict, key, specimen.dtype, specimen.dtype))
+        raise NotConvertible(_recipe.why_no_form(verdict, key, dtypes))
     _converted.install(module, {**verdict, "kernels_under_compile": under_compile}, specimen.source)
 
 
@@ -81,7 +82,7 @@ def _convert_all(model: nn.Module, under_compile: bool) -> Report:
 
 
 def convert(model: nn.Module, *, kernels_under_compile: bool = False) -> Report:
-    """Puts every LayerNorm and RMSNorm in `model` on the kernels, in place, and reports what it did.
+    """Puts every LayerNorm and RMSNorm in `model`, gated or not, on the kernels, in place, and reports what it did.
 
     A norm is recognised by what a copy of it computes, whatever its class. It stays the same object, with the same
     parameters, hooks, eps, rounding and output dtype. Anything doubtful is left alone.

@@ -1,5 +1,7 @@
 """All that `convert` takes from the package's private layers. Its norms run through the public functions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,15 +28,15 @@ __all__ = [
 def reference_norm(
     subtract_mean: bool,
     input: Tensor,
-    shape: tuple[int, ...],
-    weight: Tensor | None,
     *,
+    normalized_shape: tuple[int, ...],
+    weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
     out_dtype: torch.dtype,
-    zero_centered: bool = False,
-    round_before_weight: bool = False,
+    gate: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
-    """`layer_norm` or `rms_norm` in plain torch ops, so that a trial depends on no backend."""
-    options = Options(shape, subtract_mean, eps, zero_centered, round_before_weight)
-    return reference.forward({"input": input, "weight": weight, "bias": bias}, {"output": out_dtype}, options)["output"]
+    """The plain or gated public function in torch ops, so that a trial depends on no backend."""
+    operands = {"input": input, "weight": weight, "bias": bias, "gate": gate}
+    results = reference.forward(operands, {"output": out_dtype}, Options(normalized_shape, subtract_mean, **options))
+    return results["output"]

@@ -66,7 +66,9 @@ def _why_outdated(module: Any, helper_names: tuple[str, ...], function_names: tu
 
 @functools.cache
 def _subclass(original: Any, source: Source) -> Any:
-    input_name = [*inspect.signature(original.forward).parameters, "", ""][1]  # a patch may name no input
+    parameters = inspect.signature(original.forward).parameters
+    input_name, gate_name = [*parameters, "", "", ""][1:3]  # a patch may name no input
+    needs_gate = gate_name != "" and parameters[gate_name].default is not None
     helper_names, function_names = source.helper_names(), source.function_names()
 
     @functools.wraps(original.forward, updated=())
@@ -77,8 +79,11 @@ def _subclass(original: Any, source: Source) -> Any:
             return original.forward(self, *args, **kwargs)  # which the compiler can fuse with its neighbours
         result: Tensor | str | None = _why_outdated(self, helper_names, function_names)
         if result is None:
-            is_one_input = len(args) + len(kwargs) == 1
-            result = _recipe.follow(recipe, self, input) if is_one_input else "it was given more than an input"
+            has_gate = gate_name != "" and (len(args) > 1 or gate_name in kwargs)
+            if len(args) + len(kwargs) == (2 if has_gate else 1) and (has_gate or not needs_gate):
+                result = _recipe.follow(recipe, self, input, args[1] if len(args) > 1 else kwargs.get(gate_name))
+            else:
+                result = "it was given other arguments than `convert` tried"
         if not isinstance(result, str):
             return result
         output = original.forward(self, *args, **kwargs)

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from . import _layout, _recipe, _samples
 from ._bridge import reference_norm
 from ._formula import trial_shapes
-from ._recipe import DTYPE_NAMES, Form, Recipe
+from ._recipe import DTYPE_NAMES, Dtypes, Form, Recipe
 from ._specimen import NotConvertible, Specimen, WrongInput
 from ._watch import Watch, copy_the_rows
 
@@ -37,14 +38,22 @@ def _autocast(device_type: str, dtype: torch.dtype) -> Iterator[None]:
             torch.set_autocast_enabled(kind, False)
 
 
+class _Run(NamedTuple):
+    rows: Tensor
+    gate: Tensor | None
+    output: Tensor
+    ops: set[str]
+
+
 class _Trial:
-    def __init__(self, specimen: Specimen, formula: Recipe, dtypes: tuple[torch.dtype, torch.dtype]) -> None:
-        self._specimen, self._formula, self._shape = specimen, formula, trial_shapes(formula["shape"])[0]
+    def __init__(self, specimen: Specimen, formula: Recipe, dtypes: Dtypes) -> None:
+        self._specimen, self._formula, self._shape = specimen, formula, trial_shapes(formula)[0]
         self._channels_first = "channels_first" in formula
         dims = formula["channels_first"][0] - 1 if self._channels_first else 2
         step = max(len(_SIZES), 2**dims)  # so that no leading size is 1
         count = step * math.ceil(_MIN_ELEMENTS / step / math.prod(self._shape))
         self._input = _samples.rows(_samples.leading_shape(count, dims), self._shape, _SIZES).to(dtypes[0])
+        self._gate = None if dtypes[2] is None else _samples.gate(self._input).to(dtypes[2])
         tensors = _samples.parameters(specimen.tensor_names, self._shape)
         self._tensors = {name: tensor.to(dtypes[1]) for name, tensor in tensors.items()}
         self._result_of = functools.cache(self._compute)
@@ -52,7 +61,8 @@ class _Trial:
     def _compute(self, form: Form) -> Tensor:
         weight, bias = (self._tensors.get(self._formula[role]) for role in ("weight", "bias"))
         norm = functools.partial(reference_norm, self._formula["subtract_mean"])
-        return _recipe.compute(norm, self._formula, form, self._shape, weight, bias, self._formula["eps"], self._input)
+        eps = self._formula["eps"]
+        return _recipe.compute(norm, self._formula, form, self._shape, weight, bias, eps, self._input, self._gate)
 
     def _reproduces(self, output: Tensor, form: Form) -> bool:
         ours = self._result_of(form)
@@ -61,7 +71,7 @@ class _Trial:
 
     def form(self, autocast: contextlib.AbstractContextManager) -> Form | str:
         """Returns the form, or the reason to leave such calls to the module's own forward."""
-        run = functools.partial(self._specimen.run, self._input, self._tensors, self._channels_first)
+        run = functools.partial(self._specimen.run, self._input, self._gate, self._tensors, self._channels_first)
         try:
             with autocast:
                 output, in_training = run(training=False), run(training=True)
@@ -74,50 +84,62 @@ class _Trial:
         forms = [(DTYPE_NAMES[output.dtype], rounding) for rounding in _recipe.ROUNDINGS]
         return next((form for form in forms if self._reproduces(output, form)), _recipe.OTHER_ROUNDING)
 
-    def _in_each_layout(self) -> Iterator[tuple[Tensor, Tensor, Watch]]:
-        """Rows that are contiguous, out of order and strided, each with its output. A forward may refuse some."""
-        out_of_order = self._input.transpose(0, 1).contiguous().transpose(0, 1)
-        strided = self._input.movedim(-1, 1).contiguous().movedim(1, -1)
-        for rows in (self._input, out_of_order, strided):
+    def in_each_layout(self) -> list[_Run]:
+        """Runs on each pair of layouts of the input and the gate. A forward may refuse some."""
+        runs = []
+        gates = [None] if self._gate is None else _samples.layouts(self._gate)
+        for rows, gate in itertools.product(_samples.layouts(self._input), gates):
             watch = Watch()
             with contextlib.suppress(WrongInput):
-                yield rows, self._specimen.run(rows, self._tensors, self._channels_first, watch), watch
-
-    def _has_strides_of(self, layout: Recipe, rows: Tensor, output: Tensor) -> bool:
-        ours = _layout.normalize(Tensor.contiguous, rows, len(self._shape), layout)
-        assert isinstance(ours, Tensor)
-        if self._channels_first:
-            ours = _layout.restore_channels(ours, layout).movedim(1, -1)
-        return all(a == b for a, b, size in zip(ours.stride(), output.stride(), rows.shape, strict=True) if size > 1)
-
-    def layout(self) -> Recipe:
-        runs = list(self._in_each_layout())
-        if not all(torch.allclose(output, runs[0][1], rtol=1e-3, atol=1e-3) for _, output, _ in runs):
+                output = self._specimen.run(rows, gate, self._tensors, self._channels_first, watch)
+                runs.append(_Run(rows, gate, output, watch.ops))
+        if not all(torch.allclose(run.output, runs[0].output, rtol=1e-3, atol=1e-3) for run in runs):
             raise NotConvertible("what it computes depends on its input's strides")
-        layouts: list[Recipe] = [{"keeps_layout": False}, {"keeps_layout": True}]
-        if self._channels_first:
-            layouts = [{**layout, "contiguous_output": flag} for flag in (False, True) for layout in layouts]
-        for layout in layouts:
-            if all(self._has_strides_of(layout, rows, output) for rows, output, _ in runs):
-                break
-        else:
-            raise NotConvertible("the kernels cannot reproduce the strides of its output")
-        if self._channels_first:
-            copies = any(copy_the_rows(watch.ops) for rows, _, watch in runs if rows.stride(-1) != 1)
-            layout["needs_channels_last"] = layout["keeps_layout"] or not copies
-        return layout
+        return runs
+
+
+def _has_strides_of(formula: Recipe, layout: Recipe, run: _Run) -> bool:
+    row_dims = len(trial_shapes(formula)[0])
+    ours = _layout.normalize(lambda rows, _: rows.contiguous(), run.rows, run.gate, row_dims, formula | layout)
+    if isinstance(ours, str):  # such a call runs the module's own forward
+        return True
+    if "channels_first" in formula:
+        ours = _layout.restore_channels(ours, layout).movedim(1, -1)
+    return all(a == b for a, b, size in zip(ours.stride(), run.output.stride(), ours.shape, strict=True) if size > 1)
+
+
+def _find_layout(formula: Recipe, runs: list[_Run]) -> Recipe:
+    layouts: list[Recipe] = [{"keeps_layout": False}, {"keeps_layout": True}]
+    for key, refinement in (("channels_first", "contiguous_output"), ("activation", "gate_sets_layout")):
+        if key in formula:
+            layouts = [{**layout, refinement: flag} for flag in (False, True) for layout in layouts]
+    for layout in layouts:
+        if all(_has_strides_of(formula, layout, run) for run in runs):
+            break
+    else:
+        raise NotConvertible("the kernels cannot reproduce the strides of its output")
+    if "channels_first" in formula:
+        copies = any(copy_the_rows(run.ops) for run in runs if run.rows.stride(-1) != 1)
+        layout["needs_channels_last"] = layout["keeps_layout"] or not copies
+    return layout
 
 
 @torch.inference_mode()
 def tabulate(specimen: Specimen, formula: Recipe) -> Recipe:
     """Returns the rest of the recipe that `formula` begins."""
     found: dict[str, Form | str] = {}
-    for dtypes in itertools.product(DTYPE_NAMES, DTYPE_NAMES if specimen.tensor_names else [torch.float32]):
-        trial, key = _Trial(specimen, formula, dtypes), _recipe.dtypes_key(*dtypes)
+    parameter_dtypes = [*DTYPE_NAMES] if specimen.tensor_names else [torch.float32]
+    gate_dtypes: list[torch.dtype | None] = [*DTYPE_NAMES] if specimen.takes_gate else []
+    if formula.get("gate_is_optional", True):
+        gate_dtypes.append(None)
+    runs = []
+    for dtypes in itertools.product(DTYPE_NAMES, parameter_dtypes, gate_dtypes):
+        trial, key = _Trial(specimen, formula, dtypes), _recipe.dtypes_key(dtypes)
+        if set(dtypes) <= {torch.float32, None}:
+            runs += trial.in_each_layout()
         found[key] = trial.form(contextlib.nullcontext())
         for autocast in _AUTOCASTS:
             if (form := trial.form(_autocast(*autocast))) != found[key]:
                 found[_recipe.autocast_key(key, *autocast)] = form
     reasons = {key: reason for key, reason in found.items() if isinstance(reason, str)}
-    layout = _Trial(specimen, formula, (torch.float32, torch.float32)).layout()
-    return {"forms": {**found, **dict.fromkeys(reasons)}, "reasons": reasons, **layout}
+    return {"forms": {**found, **dict.fromkeys(reasons)}, "reasons": reasons, **_find_layout(formula, runs)}

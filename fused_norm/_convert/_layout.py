@@ -8,7 +8,10 @@ from torch import Tensor
 
 _TRACES_CERTAINTY = torch.__version__ >= "2.9"  # an older torch.compile cannot follow statically_known_true
 _UNKNOWN_ORDER = "the compiler cannot tell the order of its input's strides"
-_BROADCAST = "its input is both permuted and broadcast, so the strides of its output depend on the order of its ops"
+_BROADCAST = (
+    "its input is broadcast, and also permuted or gated, so the strides of its output depend on the order of its ops"
+)
+_SCATTERED_HEADS = "its input's heads and channels are not innermost, so its weight affects the strides of its output"
 _NOT_CHANNELS_LAST = (
     "its input is not in channels-last memory format, so the kernels would need copies that its own forward does not"
 )
@@ -42,6 +45,10 @@ def _memory_order(tensor: Tensor) -> list[int] | None:
     return order
 
 
+def _is_broadcast(tensor: Tensor) -> bool:
+    return any(is_certain(tensor.stride(dim) == 0) and is_certain(tensor.shape[dim] > 1) for dim in range(tensor.dim()))
+
+
 def _copied_if_need_be(rows: Tensor, row_dims: int) -> Tensor:
     """The functions copy strided rows, and three permuted dimensions, but are slow to find that they must.
 
@@ -54,26 +61,41 @@ def _copied_if_need_be(rows: Tensor, row_dims: int) -> Tensor:
     return rows.contiguous() if is_permuted or is_certain(rows.stride(-1) != 1) else rows
 
 
-def normalize(norm: Callable[[Tensor], Tensor], rows: Tensor, row_dims: int, recipe: dict[str, Any]) -> Tensor | str:
-    """Returns `norm(rows)`, or the reason to leave the call to the module's own forward.
+def leader(rows: Tensor, gate: Tensor | None, recipe: dict[str, Any]) -> Tensor:
+    """The tensor whose strides the output's follow. For a product, torch takes the left operand."""
+    return gate if gate is not None and recipe["gate_sets_layout"] else rows
+
+
+def normalize(
+    norm: Callable[[Tensor, Tensor | None], Tensor],
+    rows: Tensor,
+    gate: Tensor | None,
+    row_dims: int,
+    recipe: dict[str, Any],
+) -> Tensor | str:
+    """Returns `norm(rows, gate)`, or the reason to leave the call to the module's own forward.
 
     `rows` is the input, with the channels moved last if they came first. `norm` returns a contiguous tensor.
     """
     if recipe.get("needs_channels_last") and not is_certain(rows.stride(-1) == 1):
         return _NOT_CHANNELS_LAST
     if not recipe["keeps_layout"]:
-        return norm(_copied_if_need_be(rows, row_dims))
-    order, dims = _memory_order(rows), list(range(rows.dim()))
+        return norm(_copied_if_need_be(rows, row_dims), gate)
+    model = leader(rows, gate, recipe)
+    order, dims = _memory_order(model), list(range(rows.dim()))
     if order is None:
         return _UNKNOWN_ORDER
-    if order == dims:
-        return norm(rows)
-    if any(is_certain(rows.stride(dim) == 0) and is_certain(rows.shape[dim] > 1) for dim in dims):
+    if (order != dims or gate is not None) and _is_broadcast(model):
         return _BROADCAST
+    if order == dims:
+        return norm(rows, gate)
     if order[-row_dims:] == dims[-row_dims:]:
-        return norm(rows.permute(order)).permute([order.index(dim) for dim in dims])
-    output = norm(_copied_if_need_be(rows, row_dims))
-    return torch.empty_like(rows, dtype=output.dtype).copy_(output)
+        output = norm(rows.permute(order), None if gate is None else gate.permute(order))
+        return output.permute([order.index(dim) for dim in dims])
+    if row_dims > 1 and "group_size" in recipe:
+        return _SCATTERED_HEADS
+    output = norm(_copied_if_need_be(rows, row_dims), gate)
+    return torch.empty_like(model, dtype=output.dtype).copy_(output)
 
 
 def restore_channels(output: Tensor, recipe: dict[str, Any]) -> Tensor:

@@ -22,6 +22,16 @@ def rows(leading: tuple[int, ...], shape: tuple[int, ...], sizes: tuple[float, .
     return ((noise((count, math.prod(shape)), 0) + 0.75) * factors[:, None]).reshape(*leading, *shape)
 
 
+def gate(like: Tensor) -> Tensor:
+    """Of both signs, and mostly where the activations curve."""
+    return noise(tuple(like.shape), 4) * 2
+
+
+def layouts(rows: Tensor) -> list[Tensor]:
+    """The same values in rows that are contiguous, out of order and strided."""
+    return [rows, rows.transpose(0, 1).contiguous().transpose(0, 1), rows.movedim(-1, 1).contiguous().movedim(1, -1)]
+
+
 def parameters(names: list[str], shape: tuple[int, ...]) -> dict[str, Tensor]:
     """Far from 0 and 1, at which different formulas agree."""
     return {name: noise(shape, seed) * 0.5 + 0.5 for seed, name in enumerate(names, 1)}

@@ -58,6 +58,10 @@ def is_own_forward(module: nn.Module, method: object) -> bool:
     return inspect.ismethod(method) and method.__self__ is module and method.__func__ is type(module).forward
 
 
+def _arguments(cls: Any) -> list[inspect.Parameter]:
+    return list(inspect.signature(cls.forward).parameters.values())[1:]
+
+
 def _check_class(module: nn.Module) -> None:
     cls = type(module)
     if isinstance(module, torch.jit.ScriptModule):
@@ -70,13 +74,13 @@ def _check_class(module: nn.Module) -> None:
         raise NotANorm("its forward has been replaced")
     if not inspect.isfunction(cls.forward):
         raise NotANorm("its forward is not a Python method")
-    kinds = [parameter.kind for parameter in inspect.signature(cls.forward).parameters.values()]
-    if len(kinds) < 2:
+    kinds = [argument.kind for argument in _arguments(cls)]
+    if not kinds:
         raise NotANorm("its forward takes no input")
-    if len(kinds) > 2 or kinds[1] == inspect.Parameter.VAR_POSITIONAL:
-        raise NotANorm("its forward takes more than an input")
-    if kinds[1] > inspect.Parameter.VAR_POSITIONAL:
-        raise NotANorm("its forward takes its input only by keyword")
+    if len(kinds) > 2 or {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} & set(kinds):
+        raise NotANorm("its forward takes more than an input and a gate")
+    if inspect.Parameter.KEYWORD_ONLY in kinds:
+        raise NotANorm("its forward takes an argument only by keyword")
     if cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__:
         raise NotANorm("it has its own way of being pickled")
 
@@ -103,6 +107,7 @@ class Specimen:
     def __init__(self, module: nn.Module) -> None:
         _check_class(module)
         self.cls = type(module)
+        self.takes_gate = len(_arguments(self.cls)) == 2  # the trials tell whether it really is one
         self.source = _source.read(self.cls)
         slots = {**module._parameters, **module._buffers}
         held = {**slots, **vars(module)}  # FSDP1 and pruning make a weight a plain attribute
@@ -128,18 +133,27 @@ class Specimen:
         return {name: copy.copy(values[name]) for name in named if _is_plain(values[name])}
 
     def run(
-        self, rows: Tensor, tensors: dict[str, Tensor], channels_first: bool, watch: Watch | None = None, **changes: Any
+        self,
+        rows: Tensor,
+        gate: Tensor | None,
+        tensors: dict[str, Tensor],
+        channels_first: bool,
+        watch: Watch | None = None,
+        **changes: Any,
     ) -> Tensor:
         """Calls forward, without hooks, on a new instance that has `tensors` and the settings after `changes`.
 
         With `channels_first`, forward sees the last dimension of `rows` as dimension 1. The output is moved back.
         """
         if not channels_first:
-            return self._call(rows, tensors, watch or Watch(), changes)
+            return self._call(rows, gate, tensors, watch or Watch(), changes)
         shaped = {name: tensor.reshape(self.parameter_shape or -1) for name, tensor in tensors.items()}
-        return self._call(rows.movedim(-1, 1), shaped, watch or Watch(), changes).movedim(1, -1)
+        return self._call(rows.movedim(-1, 1), None, shaped, watch or Watch(), changes).movedim(1, -1)
 
-    def _call(self, input: Tensor, tensors: dict[str, Tensor], watch: Watch, changes: dict[str, Any]) -> Tensor:
+    def _call(
+        self, input: Tensor, gate: Tensor | None, tensors: dict[str, Tensor], watch: Watch, changes: dict[str, Any]
+    ) -> Tensor:
+        arguments = (input, gate) if self.takes_gate else (input,)
         instance = object.__new__(self.cls)
         nn.Module.__init__(instance)
         state = vars(instance)
@@ -148,8 +162,8 @@ class Specimen:
         state.update({name: copy.copy(value) for name, value in self.settings.items()}, **self._sealed, **changes)
         before, random_state = dict(state), random.getstate()
         try:
-            with watch.protecting(input, *tensors.values()):
-                output = self.cls.forward(instance, input)
+            with watch.protecting(*arguments, *tensors.values()):
+                output = self.cls.forward(instance, *arguments)
         except NotConvertible:
             raise
         except ForeignOp as error:

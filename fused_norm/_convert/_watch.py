@@ -18,7 +18,7 @@ ALREADY_FUSED = "it already runs on fused_norm"
 _WHOLE_NORMS = {"native_layer_norm", "fused_rms_norm"}
 _REDUCTIONS = {"mean", "sum", "var", "var_mean", "std", "std_mean", "linalg_vector_norm", "norm"}
 _ROOTS = {"rsqrt", "sqrt", "pow", "std", "std_mean", "linalg_vector_norm", "norm"}
-_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "addcmul"}
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "addcmul", "silu", "sigmoid"}
 _COPIES = {"to_copy", "clone", "copy", "detach", "alias", "lift_fresh", "ones", "ones_like", "zeros", "zeros_like"}
 _VIEWS = {"view", "unsafe_view", "reshape_alias", "expand", "permute", "transpose", "squeeze", "unsqueeze", "slice"}
 _ALLOWED = _WHOLE_NORMS | _REDUCTIONS | _ROOTS | _ARITHMETIC | _COPIES | _VIEWS | {"promote_types", "result_type"}
@@ -66,13 +66,14 @@ class Watch(torch_private.DispatchMode):
         super().__init__()
         self.ops: set[str] = set()
         self.constants: set[float] = set()
+        self.reduced_widths: set[int] = set()  # how many elements went into each result of a reduction
         self._protected: set[int] = set()
         self._calls = _Calls()
 
     @contextlib.contextmanager
-    def protecting(self, *tensors: Tensor) -> Iterator[None]:
+    def protecting(self, *tensors: Tensor | None) -> Iterator[None]:
         """Watches, and refuses writes to `tensors`."""
-        self._protected = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+        self._protected = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor is not None}
         with self, self._calls:
             yield
 
@@ -95,4 +96,8 @@ class Watch(torch_private.DispatchMode):
             raise ForeignOp("its forward overwrites its input or parameters")
         self.ops.add(name)
         self.constants.update(value for value in (*args, *kwargs.values()) if isinstance(value, float))
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        if name in _REDUCTIONS or name in _WHOLE_NORMS:
+            statistic = result[-1] if isinstance(result, tuple) else result
+            self.reduced_widths.add(args[0].numel() // max(statistic.numel(), 1))
+        return result

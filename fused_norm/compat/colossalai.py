@@ -32,6 +32,8 @@ def _describe(module: Any, subtract_mean: bool) -> tuple[Any, Any, bool]:
         raise NotConvertible("it computes the other norm")
     if "channels_first" in formula:
         raise NotConvertible("it normalizes dimension 1, not the last")
+    if "activation" in formula or "group_size" in formula:
+        raise NotConvertible("it takes a gate, or normalizes groups of channels")
     held = {name for name, _ in module.named_parameters()}
     if any(formula[role] not in (None, role) or (formula[role] and role not in held) for role in ("weight", "bias")):
         raise NotConvertible("its tensors are not parameters named weight and bias")

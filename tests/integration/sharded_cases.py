@@ -14,24 +14,33 @@ import pytest
 import torch
 import torch.distributed as dist
 from backends import running_on
-from convert_cases import GemmaStyle, PermutingNorm
+from convert_cases import GemmaStyle, MambaStyle, PermutingNorm, QwenNextStyle
 from stack_cases import WIDTH, LlamaStyle, assert_near, randomized
 from torch import nn
 
 import fused_norm
 
-NORMS = (nn.LayerNorm, LlamaStyle, GemmaStyle)
+NORMS = (nn.LayerNorm, LlamaStyle, GemmaStyle, MambaStyle)
+
+
+class SelfGated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = MambaStyle(group_size=20)
+
+    def forward(self, x):
+        return self.norm(x, -x)
 
 
 def build():
     """Shards end inside the norms' parameters, and leave others empty."""
-    norms = [nn.LayerNorm(WIDTH), LlamaStyle(WIDTH), GemmaStyle(), PermutingNorm(WIDTH)]
+    norms = [nn.LayerNorm(WIDTH), LlamaStyle(WIDTH), GemmaStyle(), SelfGated(), PermutingNorm(WIDTH)]
     return nn.Sequential(nn.Linear(1, WIDTH), *norms)
 
 
 def assert_converts_and_trains(backend, single, sharded, update):
     report = fused_norm.convert(sharded)
-    assert len(report.converted) == 4 and not report.skipped, str(report)
+    assert len(report.converted) == 5 and not report.skipped, str(report)
     optimizer, x, before = torch.optim.SGD(single.parameters(), lr=0.1), torch.randn(2, WIDTH, 3, 1), backend.calls
     for _ in range(3):
         expected, output = single(x), sharded(x)
@@ -40,7 +49,7 @@ def assert_converts_and_trains(backend, single, sharded, update):
         optimizer.step()
         optimizer.zero_grad()
         update(output.sin().mean())
-    assert backend.calls - before == 3 * 2 * 4
+    assert backend.calls - before == 3 * 2 * 5
 
 
 def sgd_step(model):
@@ -84,6 +93,16 @@ def fsdp(backend):
     with pytest.warns(RuntimeWarning, match="sharded along the dimensions that it normalizes"):
         assert norm(x).placements == expected.placements
 
+    gated = distribute_module(randomized(QwenNextStyle(WIDTH)), mesh)
+    by_rows, gate = (distribute_tensor(torch.randn(4, WIDTH), mesh, [Shard(0)]) for _ in range(2))
+    expected, before = gated(by_rows, gate), backend.calls
+    assert fused_norm.convert(gated).converted
+    output = gated(by_rows, gate)
+    assert output.placements == expected.placements and backend.calls == before + 1
+    assert_near([output.full_tensor()], [expected.full_tensor()])
+    with pytest.warns(RuntimeWarning, match="its gate is sharded"):
+        gated(by_rows, x)
+
 
 def deepspeed(backend):
     import deepspeed
@@ -99,7 +118,7 @@ def deepspeed(backend):
             model.load_state_dict(single.state_dict())
         assert all(parameter.numel() == 0 for parameter in model.parameters())
         if not convert_the_engine:  # converting again with the default then reports them again
-            assert len(fused_norm.convert(model, kernels_under_compile=True).converted) == 4
+            assert len(fused_norm.convert(model, kernels_under_compile=True).converted) == 5
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         engine = deepspeed.initialize(model=model, config=config, optimizer=optimizer)[0]
 

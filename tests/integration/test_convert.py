@@ -8,6 +8,7 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from convert_cases import PerHeadNorm, assert_rounded_alike, module_of, rms
 from stack_cases import WIDTH, LlamaStyle, assert_accurate, assert_near, noise_like, randomized, with_gradients
 from torch import nn
 from torch._subclasses import FakeTensorMode
@@ -17,19 +18,6 @@ import fused_norm
 pytestmark = pytest.mark.filterwarnings("ignore:A converted")  # test_convert_own_forward.py tests the warning
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def rms(x, eps=1e-6):
-    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
-
-
-def module_of(function, *parameter_names, name="Unnamed", **attributes):
-    """A module of a new class, whose forward is `function(self, x)`."""
-    module = type(name, (nn.Module,), {"forward": function})()
-    for parameter_name in parameter_names:
-        module.register_parameter(parameter_name, nn.Parameter(torch.ones(WIDTH)))
-    vars(module).update(attributes)
-    return module
 
 
 def t5(self, x):
@@ -42,12 +30,18 @@ def by_moments(self, x):
     return ((x.float() - mean) / (variance + 1e-12).sqrt()).to(x.dtype) * self.gamma + self.beta
 
 
+def in_groups(x):
+    return rms(x.unflatten(-1, (2, -1))).flatten(-2)
+
+
 NORMS = {
     "torch_layer_norm": lambda: nn.LayerNorm(WIDTH, eps=1e-3),
     "torch_two_dimensions": lambda: nn.LayerNorm((2, WIDTH), bias=False),
     "torch_rms_norm": lambda: nn.RMSNorm(WIDTH, eps=1e-5),
     "llama": lambda: LlamaStyle(WIDTH),
     "gemma": lambda: module_of(lambda self, x: (rms(x.float()) * (1 + self.weight.float())).type_as(x), "weight"),
+    "grouped": lambda: module_of(lambda self, x: self.weight * in_groups(x.float()).to(x.dtype), "weight"),
+    "per_head": PerHeadNorm,
     "t5": lambda: module_of(t5, "weight"),
     "other_names": lambda: module_of(by_moments, "beta", "gamma"),
     "unused_weight": lambda: module_of(lambda self, x: rms(x.float()).to(x.dtype), "unused"),
@@ -67,13 +61,6 @@ def rows_for(module, device, dtype=torch.float32):
     shape = next((parameter.shape for parameter in module.parameters()), (WIDTH,))
     sizes = torch.logspace(-3, 1, 48).reshape(3, 16, *[1] * len(shape))
     return ((torch.randn(3, 16, *shape) + 0.5) * sizes).to(device, dtype)
-
-
-def assert_rounded_alike(ours, theirs):
-    """Another rounding changes a quarter of the elements. Another order of the sums changes a few."""
-    assert ours.dtype == theirs.dtype
-    assert torch.isclose(ours.float(), theirs.float(), rtol=1e-5, atol=1e-5).float().mean() >= 0.99
-    assert_near([ours], [theirs], 2**-7)
 
 
 @pytest.mark.parametrize("name", NORMS)
@@ -241,7 +228,8 @@ LOOK_ALIKES = {
         NO_MATCH,
     ),
     "scaled_slightly": (lambda self, x: rms(x) * self.weight * 1.0001, NO_MATCH),
-    "grouped": (lambda self, x: rms(x.unflatten(-1, (2, -1))).flatten(-2) * self.weight, NO_MATCH),
+    "interleaved_groups": (lambda self, x: rms(x.unflatten(-1, (-1, 2)).mT).mT.flatten(-2) * self.weight, NO_MATCH),
+    "activated": (lambda self, x: F.silu(rms(x) * self.weight), NO_MATCH),
     "rarely_clamped": (lambda self, x: (rms(x) * self.weight).clamp(-6e4, 6e4), "`clamp`"),
     "branch_on_a_value": (lambda self, x: rms(x) * self.weight if x.sum() != 7 else x, "`ne`"),
     "dropout_in_training": (lambda self, x: F.dropout(rms(x) * self.weight, 0.1, self.training), "no part of"),
@@ -253,7 +241,17 @@ LOOK_ALIKES = {
     "gradient_hook": (with_a_hook, "hook"),
     "in_place": (lambda self, x: x.mul_(torch.rsqrt(x.pow(2).mean(-1, True) + 1e-6)) * self.weight, "overwrites"),
     "out_argument": (lambda self, x: torch.mul(rms(x).detach(), 1, out=x.detach()) * self.weight, "overwrites"),
-    "optional_gate": (lambda self, x, gate=None: rms(x) * self.weight, "more than an input"),
+    "ignored_gate": (lambda self, x, gate=None: rms(x) * self.weight, "second argument"),
+    "residual": (lambda self, x, residual=None: rms(x + residual) * self.weight, "second argument"),
+    "gate_without_activation": (lambda self, x, g: rms(x) * self.weight * g, "second argument"),
+    "gate_scaled_slightly": (lambda self, x, g: rms(x) * self.weight * F.silu(1.0001 * g), "second argument"),
+    "gate_on_both_sides": (lambda self, x, g: rms(x * g.sigmoid()) * self.weight * g, "second argument"),
+    "gelu_gate": (lambda self, x, g: rms(x) * self.weight * F.gelu(g), "`gelu`"),
+    "clamped_gate": (lambda self, x, g: rms(x) * self.weight * F.silu(g.clamp(max=50)), "`clamp`"),
+    "detached_gate": (lambda self, x, g: rms(x) * self.weight * F.silu(g.detach()), "gradients"),
+    "gate_in_place": (lambda self, x, g: rms(x) * self.weight * F.silu(g, inplace=True), "overwrites"),
+    "three_arguments": (lambda self, x, g, h=None: rms(x) * self.weight * F.silu(g), "more than an input and a gate"),
+    "keyword_only_gate": (lambda self, x, *, g: rms(x) * self.weight * F.silu(g), "only by keyword"),
     "returns_a_pair": (lambda self, x: (rms(x) * self.weight, x), "one tensor"),
     "counts_calls": (counting, "changes the module"),
     "records_calls": (recording, "changes the module"),

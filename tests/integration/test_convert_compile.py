@@ -1,11 +1,12 @@
 """Compilers get a converted model's original graph, unless it was converted with `kernels_under_compile`."""
 
+import copy
 import functools
 from pathlib import Path
 
 import pytest
 import torch
-from convert_cases import GemmaStyle, PermutingNorm, ReducingNorm, converted_pair, reloaded
+from convert_cases import GemmaStyle, MambaStyle, PerHeadNorm, PermutingNorm, ReducingNorm, converted_pair, reloaded
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from stack_cases import WIDTH, LlamaStyle, assert_near, with_gradients
 from torch import nn
@@ -25,16 +26,32 @@ def _fresh_compiler():
 
 
 class EveryLayout(nn.Module):
-    NORMS = 4
+    NORMS = 6
 
     def __init__(self):
         super().__init__()
         self.rows, self.heads = nn.LayerNorm(WIDTH), GemmaStyle()
+        self.gated, self.per_head = MambaStyle(), PerHeadNorm()
         self.images = nn.Sequential(PermutingNorm(WIDTH), ReducingNorm())
 
     def forward(self, x):
-        y = self.heads(self.rows(x + 1).transpose(1, 2)).transpose(1, 2)
+        y = self.heads(self.rows(self.per_head(x + 1)).transpose(1, 2))
+        y = self.gated(y, z=x.transpose(1, 2)).transpose(1, 2)
         return self.images((x + y.view(-1).view_as(x)).permute(0, 3, 1, 2))  # the view needs the original's strides
+
+
+@functools.cache
+def _every_layout():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return converted_pair(EveryLayout())
+
+
+def every_layout(device="cpu", kernels=False):
+    """The converted model and the original. The trials run only once."""
+    converted, original = (copy.deepcopy(model).to(device) for model in _every_layout())
+    fused_norm.convert(converted, kernels_under_compile=kernels)
+    return converted, original
 
 
 def sample(device="cpu", batch=2, tokens=5):
@@ -65,7 +82,7 @@ def test_by_default_the_compiler_gets_the_original_graphs(training):
     """So it moves the same bytes, and saves the same activations."""
     x = sample()
     run = functools.partial(step, x=x) if training else torch.no_grad()(lambda model: model(x))
-    ours, theirs = (compiled_graphs(model, run) for model in converted_pair(EveryLayout()))
+    ours, theirs = (compiled_graphs(model, run) for model in every_layout())
     assert len(ours) == 1 + training and ours == theirs
 
 
@@ -75,7 +92,7 @@ def ops_of(program):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_by_default_export_gets_the_original_graph(strict):
-    ours, theirs = (torch.export.export(model, (sample(),), strict=strict) for model in converted_pair(EveryLayout()))
+    ours, theirs = (torch.export.export(model, (sample(),), strict=strict) for model in every_layout())
     assert ops_of(ours) == ops_of(theirs)
 
 
@@ -95,7 +112,7 @@ def test_a_pickle_of_the_first_release_is_traced_as_the_original_until_converted
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_kernels_under_compile(cuda, dynamic):
-    converted, original = converted_pair(EveryLayout().to(cuda.device), kernels_under_compile=True)
+    converted, original = every_layout(cuda.device, kernels=True)
     compiled = torch.compile(converted, backend="aot_eager", fullgraph=True, dynamic=dynamic)
     inputs = [sample(cuda.device), sample(cuda.device, 4, 7)][: 1 + dynamic]
     with torch._dynamo.config.patch(error_on_recompile=True):
@@ -157,20 +174,20 @@ def test_a_patch_reaches_a_compiled_model(monkeypatch, kernels):
     assert_near([torch.compile(converted, backend="eager", fullgraph=True)(x)], [original(x)])
 
 
-class Checkpointed(EveryLayout):
-    def __init__(self, **options):
+class Checkpointed(nn.Module):
+    def __init__(self, model, **options):
         super().__init__()
-        self.options = options
+        self.model, self.options = model, options
 
     def forward(self, x):
-        return checkpoint(EveryLayout.forward, self, x, **self.options)
+        return checkpoint(self.model, x, **self.options)
 
 
 @pytest.mark.parametrize("reentrant", [False, True], ids=["", "reentrant"])
 @pytest.mark.parametrize("mode", ["eager", "compiled", "compiled_with_kernels"])
 def test_checkpointing(cuda, mode, reentrant):
-    model = Checkpointed(use_reentrant=reentrant).to(cuda.device)
-    converted, original = converted_pair(model, kernels_under_compile=mode == "compiled_with_kernels")
+    pair = every_layout(cuda.device, kernels=mode == "compiled_with_kernels")
+    converted, original = (Checkpointed(model, use_reentrant=reentrant) for model in pair)
     if mode != "eager":
         converted.compile(backend="aot_eager", fullgraph=True)
     x = sample(cuda.device)

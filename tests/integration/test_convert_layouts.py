@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from convert_cases import GemmaStyle, PermutingNorm, ReducingNorm, converted_pair, reloaded
+from convert_cases import GemmaStyle, PermutingNorm, ReducingNorm, converted_pair, reloaded, strides
 from stack_cases import WIDTH, LlamaStyle, assert_near, with_gradients
 from torch import nn
 
@@ -19,10 +19,6 @@ def with_copies(function, *arguments):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = function(*arguments)
     return result, sum(event.name == "aten::copy_" for event in profile.events())
-
-
-def strides(tensor):
-    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
 
 
 def assert_same_step(converted, original, x):

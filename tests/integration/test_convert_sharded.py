@@ -1,5 +1,6 @@
 """`convert` after a model has been sharded, when its parameters no longer show their shape."""
 
+import copy
 import importlib.util
 import itertools
 import os
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from convert_cases import PermutingNorm, ReducingNorm
+from convert_cases import MambaStyle, PermutingNorm, QwenNextStyle, ReducingNorm, rms
 from stack_cases import LOOPBACK, WIDTH, LlamaStyle, assert_near, randomized
 from torch import nn
 
@@ -44,11 +45,30 @@ def test_emptied_parameters(native, cls, shape_is_recorded):
     assert native.calls == 1
 
 
+@pytest.mark.parametrize("group_size", [8, 20, None])
+def test_a_gated_norm_whose_width_is_hidden(native, group_size):
+    """8 divides the first width that is made up for it, and 20 does not."""
+    norm = randomized(QwenNextStyle(WIDTH) if group_size is None else MambaStyle(WIDTH, group_size)).to(native.device)
+    inputs = torch.randn(2, 3, WIDTH, device=native.device)
+    expected = norm(*inputs)
+    assert convert_while_empty(norm, False).converted == [""]
+    assert_near([norm(*inputs)], [expected])
+    assert native.calls == 1
+
+
+def test_a_number_of_groups_is_never_taken_for_their_size():
+    class TwoGroups(LlamaStyle):
+        def forward(self, x):
+            return rms(x.unflatten(-1, (2, -1))).flatten(-2) * self.weight
+
+    assert "sharding hides" in convert_while_empty(TwoGroups(WIDTH), False).skipped[""]
+
+
 def test_a_weight_for_each_head_is_never_taken_for_one_row():
     norm, x = randomized(LlamaStyle((3, WIDTH))), torch.randn(2, 3, WIDTH)
-    expected = norm(x)
-    assert f"(3, {WIDTH})" in convert_while_empty(norm, True).skipped[""]
-    del norm.weight.ds_shape
+    expected, with_its_shape = norm(x), copy.deepcopy(norm)
+    assert convert_while_empty(with_its_shape, True).converted == [""]
+    assert_near([with_its_shape(x)], [expected])
     assert convert_while_empty(norm, False).converted == [""]
     with pytest.warns(RuntimeWarning, match="did not try"):
         assert torch.equal(norm(x), expected)

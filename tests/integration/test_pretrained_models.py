@@ -1,11 +1,9 @@
 """Real models on real text, through the CUDA kernels. `pytest -s` prints how closely they match."""
 
-import contextlib
-
 import pytest
 import torch
 from backends import HAS_GPU
-from simulator import simulate
+from model_cases import assert_match, forward_and_backward, recorded_kernels
 from torch import nn
 
 import fused_norm
@@ -41,28 +39,6 @@ def norms_of(model):
     return {name: module for name, module in model.named_modules() if type(module).__name__.endswith("Norm")}
 
 
-def forward_and_backward(model, batch):
-    model.zero_grad()
-    output = model(**batch)
-    output.loss.backward()
-    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-    return output.loss.detach(), output.logits.detach(), gradients
-
-
-def distance(ours, theirs, floor=0.0):
-    return float((ours - theirs).norm() / max(float(theirs.norm()), floor))
-
-
-def assert_match(title, ours, theirs):
-    # Some gradients, such as those of a key's bias, are zero but for rounding.
-    floor = 1e-3 * max(float(gradient.norm()) for gradient in theirs[2].values())
-    assert ours[2].keys() == theirs[2].keys()
-    worst = max(distance(ours[2][name], gradient, floor) for name, gradient in theirs[2].items())
-    loss, logits = distance(ours[0], theirs[0]), distance(ours[1], theirs[1])
-    print(f"\n{title}: relative error of loss {loss:.1e}, logits {logits:.1e}, worst gradient {worst:.1e}")
-    assert loss < 1e-5 and logits < 1e-5 and worst < 2e-4
-
-
 def greedy_tokens(model, batch):
     tokens = batch["input_ids"]
     options = {"min_new_tokens": 20, "max_new_tokens": 20, "do_sample": False, "num_beams": 1, "pad_token_id": 0}
@@ -81,22 +57,6 @@ def test_a_converted_model_matches_the_original(cuda, name):
     assert_match(f"{name}, converted", forward_and_backward(model, batch), expected)
     assert cuda.calls == 2 * NORM_COUNTS[name]
     assert name == BERT or greedy_tokens(model, batch) == tokens
-
-
-@contextlib.contextmanager
-def recorded_kernels():
-    """Yields a list that afterwards holds the names of the norm kernels that were launched."""
-    names = []
-    if HAS_GPU:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            yield names
-            torch.cuda.synchronize()
-        found = [event.name for event in profile.events()]
-    else:
-        with simulate("sm_90", sm_count=1) as gpu:
-            yield names
-        found = [launch.kernel for launch in gpu.launches]
-    names += [name for name in found if "fused_norm::cuda::" in name and "finalize" not in name]
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOLLM])
