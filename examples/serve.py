@@ -1,5 +1,7 @@
 """A block for serving: one in-place call adds into the residual stream and normalizes it, and allocates nothing.
 
+For an FP8 model, the same kernel can also quantize the norm for the matmul that follows.
+
 python examples/serve.py
 """
 
@@ -29,6 +31,18 @@ class Block(nn.Module):
         return self.mlp(x), residual
 
 
+def check_fp8_output(x: Tensor, residual: Tensor, weight: Tensor) -> None:
+    """DeepSeek-V3's format: e4m3 values, with an fp32 scale for each 128 of them."""
+    expected = F.rms_norm(residual + x, (WIDTH,), weight.float(), EPS)
+    values, scales, _, _ = fused_norm.quantized_rms_norm(
+        x, WIDTH, weight, EPS, format="fp8_1x128", residual=residual, inplace=True
+    )
+    # On an H100 both go to F.scaled_mm as they are. Here they are multiplied out, which works on any device.
+    restored = values.float() * scales.repeat_interleave(128, dim=1)
+    torch.testing.assert_close(restored, expected, rtol=0.07, atol=1e-3)
+    print(f"The last norm in FP8: {tuple(values.shape)} values and {tuple(scales.shape)} scales match plain PyTorch")
+
+
 @torch.inference_mode()
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -47,6 +61,8 @@ def main() -> None:
         unfused = unfused + block.mlp(F.rms_norm(unfused, (WIDTH,), block.norm_weight.float(), EPS).bfloat16())
     torch.testing.assert_close(fused, unfused, rtol=0, atol=0.01)
     print(f"{LAYERS} blocks on {device} match plain PyTorch: largest difference {(fused - unfused).abs().max():.1e}")
+
+    check_fp8_output(x, residual, torch.ones(WIDTH, device=device, dtype=torch.bfloat16))
 
 
 if __name__ == "__main__":

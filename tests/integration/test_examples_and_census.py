@@ -1,11 +1,14 @@
+import copy
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from convert_cases import MambaStyle, converted_pair
 from stack_cases import LOOPBACK
 
 import fused_norm
@@ -35,7 +38,28 @@ def test_training_learns_the_same_alone_and_under_torchrun():
 
 
 def test_serving():
-    assert "match plain PyTorch" in run("examples/serve.py")
+    assert run("examples/serve.py").count("match plain PyTorch") == 2
+
+
+def test_the_dit_block_matches_diffusers(native, capsys):
+    pytest.importorskip("diffusers")
+    runpy.run_path(str(ROOT / "examples" / "dit_block.py"))["main"]()
+    assert "match diffusers" in capsys.readouterr().out
+    assert native.calls == 4 or (torch.cuda.is_available() and native.device == "cpu")
+
+
+@pytest.mark.filterwarnings("ignore:A converted")
+def test_the_census_notices_a_wrong_gate_group_or_rounding():
+    pytest.importorskip("transformers")
+    is_unchanged = runpy.run_path(str(ROOT / "scripts" / "convert_census.py"))["is_unchanged"]
+    converted, original = converted_pair(MambaStyle())
+    assert is_unchanged(original, converted)
+    forms = converted._fused_norm_recipe["forms"]
+    other_rounding = {"forms": {**forms, "bf16 bf16 fp32": ("bf16", "once")}}
+    for change in ({"activation": "sigmoid"}, {"gate_first": False}, {"group_size": 20}, other_rounding):
+        wrong = copy.deepcopy(converted)
+        wrong._fused_norm_recipe.update(change)
+        assert not is_unchanged(original, wrong), change
 
 
 def test_census_of_transformers():
@@ -46,6 +70,9 @@ def test_census_of_transformers():
     listed = dict(line.split(": ", 1) for line in lines if not line.startswith(" "))
     assert listed["NemotronLayerNorm1P"] == "converted, not in bf16"
     assert not listed.keys() & {"NanoChatRMSNorm", "OlmoLayerNorm"}  # which have no weight
+    assert "ChameleonLayerNorm" not in listed
+    gated = [result for name, result in listed.items() if name.endswith("NormGated")]
+    assert len(gated) >= 17 and set(gated) == {"converted with a gate"}
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the count uses this version's Inductor")
