@@ -104,11 +104,11 @@ def ours(case: Case, persistent: bool | None = None) -> Contender:
 
 
 def quantize_blocks(output: Tensor, case: Case) -> Results:
-    """In torch ops."""
+    """In torch ops. Values and scales of one byte come as uint8, since Inductor cannot store every such dtype."""
     found = blocks.quantize(
         output, None, Options((case.width,), case.norm == "layer", EPS, format=case.op, scale_alignment=1)
     )
-    return found["values"], found["scales"]
+    return tuple(result if result.dtype == torch.float32 else result.view(torch.uint8) for result in found.values())
 
 
 def eager(case: Case) -> Contender:
