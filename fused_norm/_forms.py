@@ -111,8 +111,11 @@ def _for_inference(form: str, operands: Tensors, residual_dtype: torch.dtype | N
         arguments.check_tensor("input", input)
     if torch.is_grad_enabled():
         checks.check_no_gradient(form, operands)
-    dtype = sum_dtype(input, residual, residual_dtype)
-    return {} if residual is None else {"residual_out": dtype}
+    if residual is not None:
+        return {"residual_out": sum_dtype(input, residual, residual_dtype)}
+    if residual_dtype is not None:
+        arguments.check_dtype("residual_dtype", residual_dtype)
+    return {}
 
 
 def _as_constant(name: str, scale: Tensor) -> Tensor:

@@ -84,19 +84,6 @@ class _FastNorm(_module_hooks.TrackedParameters):
         if self.zero_centered and self.weight is not None:
             torch.nn.init.zeros_(self.weight)
 
-    def _shared_options(self) -> dict[str, Any]:
-        """The keywords that the functions of every form take."""
-        return {
-            "bias": self.bias if self._subtract_mean else None,
-            "eps": self.eps,
-            "group_size": self.group_size,
-            "zero_centered": self.zero_centered,
-            "round_before_weight": self.round_before_weight,
-            "out_dtype": self.out_dtype,
-            "memory_efficient": self.memory_efficient,
-            "persistent": self.persistent,
-        }
-
     __prepare_scriptable__ = _module_hooks.refuse_script
 
     def extra_repr(self) -> str:
@@ -115,16 +102,43 @@ class _ResidualNorm(_FastNorm):
         self, input: Tensor, residual: Tensor | None = _OMITTED, *, multiplier: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Returns `(output, residual_out)` whenever `residual` is passed, even as None. Dropout applies only then."""
-        options = self._shared_options()
+        # The keywords are spelled out, since unpacking a dict of them would add a tenth to the cost of a small call.
+        bias = self.bias if self._subtract_mean else None
         if residual is _OMITTED:
             if multiplier is not None:
                 raise TypeError("multiplier belongs to the residual add, so pass residual too, if only as None")
             norm: Any = functional.layer_norm if self._subtract_mean else functional.rms_norm
-            return norm(input, self.normalized_shape, self.weight, **options)
-        dropout_p = self.dropout_p if self.training else 0.0
-        options.update({"residual_dtype": self.residual_dtype, "dropout_p": dropout_p, "multiplier": multiplier})
+            return norm(
+                input,
+                self.normalized_shape,
+                self.weight,
+                bias=bias,
+                eps=self.eps,
+                group_size=self.group_size,
+                zero_centered=self.zero_centered,
+                round_before_weight=self.round_before_weight,
+                out_dtype=self.out_dtype,
+                memory_efficient=self.memory_efficient,
+                persistent=self.persistent,
+            )
         norm = functional.add_layer_norm if self._subtract_mean else functional.add_rms_norm
-        return norm(input, residual, self.normalized_shape, self.weight, **options)
+        return norm(
+            input,
+            residual,
+            self.normalized_shape,
+            self.weight,
+            bias=bias,
+            residual_dtype=self.residual_dtype,
+            dropout_p=self.dropout_p if self.training else 0.0,
+            multiplier=multiplier,
+            eps=self.eps,
+            group_size=self.group_size,
+            zero_centered=self.zero_centered,
+            round_before_weight=self.round_before_weight,
+            out_dtype=self.out_dtype,
+            memory_efficient=self.memory_efficient,
+            persistent=self.persistent,
+        )
 
 
 class FastLayerNorm(_ResidualNorm, torch.nn.LayerNorm):  # type: ignore[misc]
@@ -222,8 +236,21 @@ class FastGatedRMSNorm(_FastNorm, torch.nn.RMSNorm):  # type: ignore[misc]
         super().__init__(locals())
 
     def forward(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
-        options = {"activation": self.activation, "gate_first": self.gate_first, **self._shared_options()}
-        return functional.gated_rms_norm(input, gate, self.normalized_shape, self.weight, **options)
+        return functional.gated_rms_norm(
+            input,
+            gate,
+            self.normalized_shape,
+            self.weight,
+            activation=self.activation,
+            gate_first=self.gate_first,
+            eps=self.eps,
+            group_size=self.group_size,
+            zero_centered=self.zero_centered,
+            round_before_weight=self.round_before_weight,
+            out_dtype=self.out_dtype,
+            memory_efficient=self.memory_efficient,
+            persistent=self.persistent,
+        )
 
 
 class FastLayerNormFN(torch.autograd.Function):

@@ -95,19 +95,15 @@ void Operands::split_into_groups(py::handle group_size) {
   width_ = static_cast<int>(size);
 }
 
-template <typename Allocate>
-bool Operands::take(Tensors& from, std::string_view name, Tensor& tensor, Allocate allocate) const {
-  const Tensors::Entry entry = from.take(name);
-  if (!entry.value) return false;
-  const bool is_new = from.is_written && is_dtype(entry.value);
-  read_tensor(is_new ? from.replace(entry, allocate(entry.value)) : entry.value, name, tensor);
+void Operands::read(py::handle object, std::string_view name, Tensor& tensor) const {
+  read_tensor(object, name, tensor);
   if (tensor.device != first_.device) refuse(name, "is on another device");
-  return true;
 }
 
-// As `take`, for a tensor that the binding never allocates.
-bool Operands::read(Tensors& from, std::string_view name, Tensor& tensor) const {
-  return take(from, name, tensor, [&](py::handle) -> py::object { refuse(name, "is not a tensor"); });
+template <typename Allocate>
+void Operands::read_or_allocate(Tensors& from, const Entry& entry, Tensor& tensor, Allocate allocate) const {
+  const bool is_new = from.is_written && is_dtype(entry.value);
+  read(is_new ? from.replace(entry, allocate(entry.value)) : entry.value, entry.view(), tensor);
 }
 
 // Tensors that interleave, as q and k do in a fused qkv, are apart if their runs take different parts of a common
@@ -175,11 +171,11 @@ Rows Operands::locate(const Tensor& tensor, Level groups, int width, bool is_wri
   return rows;
 }
 
-Rows Operands::rows(Tensors& from, std::string_view name, const Rows* overwrites, bool may_be_fp8) {
+Rows Operands::rows(Tensors& from, const Entry& entry, const Rows* overwrites, bool may_be_fp8) {
   Tensor tensor;
-  if (!take(from, name, tensor, [&](py::handle dtype) { return empty_like(first_object_, first_, dtype); })) return {};
+  read_or_allocate(from, entry, tensor, [&](py::handle dtype) { return empty_like(first_object_, first_, dtype); });
   if (!std::equal(tensor.shape, tensor.shape + tensor.ndim, first_.shape, first_.shape + first_.ndim))
-    refuse(name, "has the wrong shape");
+    refuse(tensor.name, "has the wrong shape");
   return to_rows(tensor, from.is_written, overwrites, may_be_fp8);
 }
 
@@ -236,45 +232,36 @@ Parameter Operands::to_parameter(const Tensor& tensor, bool is_written, Paramete
   return {rows, varies, is_scalar};
 }
 
-Parameter Operands::parameter(Tensors& from, std::string_view name, ParameterRules rules) {
-  Tensor tensor;
-  return read(from, name, tensor) ? to_parameter(tensor, false, rules) : Parameter{};
-}
-
 std::pair<Parameter, Parameter> Operands::parameter(Tensors& from, std::string_view name, Tensors& results,
                                                     std::string_view gradient_name, ParameterRules rules) {
   Tensor value, gradient;
   const bool has_value = read(from, name, value);
   const Parameter parameter = has_value ? to_parameter(value, false, rules) : Parameter{};
+  const Entry entry = results.take(gradient_name);
+  if (!entry.value) return {parameter, {}};
   const int64_t* shape = has_value ? value.shape : first_.shape + leading_dims_;
   const int ndim = has_value ? value.ndim : row_dims_;
-  if (!take(results, gradient_name, gradient,
-            [&](py::handle dtype) { return new_empty(first_object_, device(), shape, ndim, dtype); }))
-    return {parameter, {}};
+  read_or_allocate(results, entry, gradient,
+                   [&](py::handle dtype) { return new_empty(first_object_, device(), shape, ndim, dtype); });
   if (!std::equal(gradient.shape, gradient.shape + gradient.ndim, shape, shape + ndim))
     refuse(gradient_name, "does not have its parameter's shape");
   return {parameter, to_parameter(gradient, true, rules)};
 }
 
-void* Operands::array(Tensors& from, std::string_view name, Element element, const int64_t* shape, int ndim) {
+void* Operands::array(Tensors& from, const Entry& entry, Element element, const int64_t* shape, int ndim) {
   Tensor tensor;
-  if (!take(from, name, tensor,
-            [&](py::handle dtype) { return new_empty(first_object_, device(), shape, ndim, dtype); }))
-    return nullptr;
-  if (tensor.element != element) refuse(name, "has the wrong dtype");
+  read_or_allocate(from, entry, tensor,
+                   [&](py::handle dtype) { return new_empty(first_object_, device(), shape, ndim, dtype); });
+  if (tensor.element != element) refuse(tensor.name, "has the wrong dtype");
   const int64_t count = std::accumulate(shape, shape + ndim, int64_t{1}, std::multiplies());
-  if (claim_contiguous(tensor, from.is_written) != count) refuse(name, "has the wrong size");
+  if (claim_contiguous(tensor, from.is_written) != count) refuse(tensor.name, "has the wrong size");
   return tensor.data;
 }
 
-void* Operands::array(Tensors& from, std::string_view name, Element element, std::initializer_list<int64_t> shape) {
-  return array(from, name, element, shape.begin(), static_cast<int>(shape.size()));
-}
-
-float* Operands::per_row(Tensors& from, std::string_view name) {
+float* Operands::per_row(Tensors& from, const Entry& entry) {
   int64_t shape[kMaxDims];
   for (int i = 0; i < first_.ndim; ++i) shape[i] = i < leading_dims_ ? first_.shape[i] : 1;
-  return static_cast<float*>(array(from, name, Element::kFloat32, shape, first_.ndim));
+  return static_cast<float*>(array(from, entry, Element::kFloat32, shape, first_.ndim));
 }
 
 std::pair<char*, uint32_t> Operands::columns(Tensors& from, std::string_view name, int64_t count) {

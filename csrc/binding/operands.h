@@ -15,6 +15,8 @@ class Tensors {
     const char* name;
     size_t length;
     PyObject *key, *value;  // borrowed from the dict
+
+    std::string_view view() const { return {name, length}; }
   };
 
   Tensors(pybind11::handle dict, bool is_written);
@@ -22,8 +24,8 @@ class Tensors {
   // Returns the entry, which then counts as taken, or one with a null value.
   Entry take(std::string_view name) {
     for (size_t i = 0; i < count_; ++i) {
+      if (entries_[i].view() != name) continue;
       const Entry entry = entries_[i];
-      if (std::string_view(entry.name, entry.length) != name) continue;
       entries_[i] = entries_[--count_];
       return entry;
     }
@@ -55,8 +57,11 @@ struct ParameterRules {
 };
 
 // Each method takes one tensor by name, returns null data if it is absent, and refuses it if it disagrees with the
-// first. A result is allocated if it is given as a dtype, and must overlap nothing else.
+// first. A result is allocated if it is given as a dtype, and must overlap nothing else. Most names are absent from
+// most calls, so that test is inline.
 class Operands {
+  using Entry = Tensors::Entry;
+
  public:
   // The first tensor sets the device and the shape, which must end in `normalized_shape`. Unless `group_size` is None,
   // each group is described as a row of its own, while results keep the first tensor's shape.
@@ -69,15 +74,27 @@ class Operands {
   Sets sets() const { return sets_; }  // of the parameters that have been taken
 
   // The tensor may coincide exactly with `overwrites`.
-  Rows rows(Tensors& from, std::string_view name, const Rows* overwrites = nullptr, bool may_be_fp8 = false);
-  Parameter parameter(Tensors& from, std::string_view name, ParameterRules rules = {});
+  Rows rows(Tensors& from, std::string_view name, const Rows* overwrites = nullptr, bool may_be_fp8 = false) {
+    const Entry entry = from.take(name);
+    return entry.value ? rows(from, entry, overwrites, may_be_fp8) : Rows{};
+  }
+  Parameter parameter(Tensors& from, std::string_view name, ParameterRules rules = {}) {
+    Tensor tensor;
+    return read(from, name, tensor) ? to_parameter(tensor, false, rules) : Parameter{};
+  }
   // The parameter and its gradient, which has its shape, or `normalized_shape` if the parameter is absent.
   std::pair<Parameter, Parameter> parameter(Tensors& from, std::string_view name, Tensors& results,
                                             std::string_view gradient, ParameterRules rules);
   // Contiguous elements of this shape, or of any other with as many.
-  void* array(Tensors& from, std::string_view name, Element element, std::initializer_list<int64_t> shape);
+  void* array(Tensors& from, std::string_view name, Element element, std::initializer_list<int64_t> shape) {
+    const Entry entry = from.take(name);
+    return entry.value ? array(from, entry, element, shape.begin(), static_cast<int>(shape.size())) : nullptr;
+  }
   // A float for each row, in the first tensor's shape with the row's dimensions cut to 1.
-  float* per_row(Tensors& from, std::string_view name);
+  float* per_row(Tensors& from, std::string_view name) {
+    const Entry entry = from.take(name);
+    return entry.value ? per_row(from, entry) : nullptr;
+  }
   // `count` floats for each row, in contiguous columns. Returns the data, and the floats from a column to the next.
   std::pair<char*, uint32_t> columns(Tensors& from, std::string_view name, int64_t count);
   // One int32 in pinned host memory, which a GPU can write and the host can read without waiting for it.
@@ -95,10 +112,18 @@ class Operands {
   };
   static bool may_overlap(const Span& a, const Span& b);
 
-  bool read(Tensors& from, std::string_view name, Tensor& tensor) const;
+  // For a tensor that the binding never allocates. Returns false if it is absent.
+  bool read(Tensors& from, std::string_view name, Tensor& tensor) const {
+    const pybind11::handle object = from.take(name).value;
+    if (object) read(object, name, tensor);
+    return bool(object);
+  }
+  void read(pybind11::handle object, std::string_view name, Tensor& tensor) const;
   template <typename Allocate>
-  bool take(Tensors& from, std::string_view name, Tensor& tensor, Allocate allocate) const;
-  void* array(Tensors& from, std::string_view name, Element element, const int64_t* shape, int ndim);
+  void read_or_allocate(Tensors& from, const Entry& entry, Tensor& tensor, Allocate allocate) const;
+  Rows rows(Tensors& from, const Entry& entry, const Rows* overwrites, bool may_be_fp8);
+  float* per_row(Tensors& from, const Entry& entry);
+  void* array(Tensors& from, const Entry& entry, Element element, const int64_t* shape, int ndim);
   Rows to_rows(const Tensor& tensor, bool is_written, const Rows* overwrites, bool may_be_fp8);
   Rows locate(const Tensor& tensor, Level groups, int width, bool is_written, const Rows* overwrites, DType dtype);
   Parameter to_parameter(const Tensor& tensor, bool is_written, ParameterRules rules);
