@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from . import arguments
@@ -79,7 +78,7 @@ _FORMATS = {
     "mxfp8": _Format(32, FLOAT8, 1, _E8M0, _mxfp8),
     "nvfp4": _Format(16, _FLOAT4_PAIR, 2, FLOAT8, _nvfp4),
 }
-_NAMES = ("fp8_1x128", "mxfp8", "nvfp4")
+_NAMES = tuple(_FORMATS)
 
 
 def check(format: Any, shape: tuple[int, ...], tensor_scale: Any, scale_alignment: int, power_of_two: Any) -> None:
@@ -114,16 +113,22 @@ def allocate(input: Tensor, options: Any) -> Tensors:
     return {"values": values, "scales": scales}
 
 
+def _padded(scales: Tensor, rows: int, columns: int) -> Tensor:
+    """With zeros. In torch 2.4, `pad` refuses a tensor of no rows."""
+    wide = torch.cat([scales, scales.new_zeros(scales.shape[0], columns - scales.shape[1])], 1)
+    return torch.cat([wide, scales.new_zeros(rows - scales.shape[0], columns)])
+
+
 def _in_columns(scales: Tensor, alignment: int) -> Tensor:
     rows, columns = scales.shape
     stride = _round_up(rows, alignment)
-    return F.pad(scales, (0, 0, 0, stride - rows)).t().flatten().view(columns, stride).t()[:rows]
+    return _padded(scales, stride, columns).t().flatten().view(columns, stride).t()[:rows]
 
 
 def _swizzled(scales: Tensor) -> Tensor:
     """Tiles of 128 rows by 4 columns. In a tile, the rows r, r + 32, r + 64 and r + 96 are neighbours."""
     rows, columns = _round_up(scales.shape[0], _TILE_ROWS), _round_up(scales.shape[1], _TILE_COLUMNS)
-    padded = F.pad(scales, (0, columns - scales.shape[1], 0, rows - scales.shape[0]))
+    padded = _padded(scales, rows, columns)
     return padded.view(rows // _TILE_ROWS, 4, 32, columns // _TILE_COLUMNS, _TILE_COLUMNS).transpose(1, 3).flatten()
 
 

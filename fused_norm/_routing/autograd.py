@@ -28,7 +28,7 @@ def outputs(results: Tensors) -> tuple[Tensor, ...]:
 def save(ctx: Any, operands: Tensors, results: Tensors, settings: Settings, may_drop_source: bool = False) -> None:
     """A plain norm saves its input, weight and bias as they came. Any other call saves what the table says."""
     saved, dtypes = operands, None
-    if may_drop_source or "residual_out" in results or len(operands) > 3:
+    if may_drop_source or "residual_out" in results or len(operands) > 3 or "addend" in operands:
         dtypes = _dtypes(operands)
         saved = {"source": results.get("residual_out", operands["input"])}
         if may_drop_source:

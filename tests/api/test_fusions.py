@@ -104,11 +104,8 @@ def test_a_multiplier_of_rows_with_two_dimensions(backend, shape):
 def test_zero_rows(backend, name, input):
     fusion = FUSIONS[name]
     shapes = {
-        operand: tuple(map(min, shape, input)) if len(shape) > 1 else shape for operand, shape in fusion.shapes.items()
-    }
-    shapes = {
-        operand: tuple(1 if was == 1 else size for was, size in zip(fusion.shapes[operand], shape, strict=True))
-        for operand, shape in shapes.items()
+        operand: tuple(1 if size == 1 else full for size, full in zip(shape, input[-len(shape) :], strict=True))
+        for operand, shape in fusion.shapes.items()
     }
     check(backend, Fusion(fusion.function, shapes, fusion.options, input))
 
