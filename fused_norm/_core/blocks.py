@@ -109,7 +109,10 @@ def allocate(input: Tensor, options: Any) -> Tensors:
     else:
         size = _round_up(rows, _TILE_ROWS) * _round_up(columns, _TILE_COLUMNS)
         scales = torch.empty(size, dtype=format.scales, device=input.device)
-    values = torch.empty((rows, width // format.per_byte), dtype=format.values, device=input.device)
+    if format.per_byte == 1:
+        values = torch.empty((rows, width), dtype=format.values, device=input.device)
+    else:  # with deterministic algorithms torch fills what it allocates, and it cannot fill FP4
+        values = torch.empty((rows, width // 2), dtype=torch.uint8, device=input.device).view(format.values)
     return {"values": values, "scales": scales}
 
 

@@ -136,6 +136,15 @@ def test_any_layout_gives_the_same_bytes(backend, format):
 
 
 @pytest.mark.parametrize("format", BLOCKS)
+def test_with_deterministic_algorithms(backend, format):
+    torch.use_deterministic_algorithms(True)
+    try:
+        check(backend, format, (3, 128))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("format", BLOCKS)
 def test_float64(format):
     x = torch.randn(3, 128, dtype=torch.float64)
     assert_quantizes(format, quantized(x, 128, format=format), fused_norm.rms_norm(x, 128))

@@ -60,7 +60,7 @@ class EveryFusedOp(EveryOp):
         return trainable, [tensor.float() for tensor in (*blocks, *written, *gradients)]
 
 
-# By what follows the version in a file's name: the module, the ops that its program holds, and its calls to the kernels.
+# By the suffix of a file's version: the module, the ops that its program holds, and its calls to the kernels.
 PROGRAMS = {
     "": (EveryOp, ("forward", "add_", "forward_fp8", "backward"), 13),
     "+fusions": (EveryFusedOp, ("forward_v2", "add_v2_", "forward_blocks", "backward_v2"), 9),
