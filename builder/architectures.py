@@ -12,7 +12,7 @@ DEFAULT_ARCHITECTURES = (75, 80, 90, 100, 120)
 
 # The source differs only between these three; ptxas makes each later card's code from the nearest below it.
 PTX_TARGETS = (75, 80, 90)
-_FIRST_WITH_FP8 = 89
+_FIRST_WITH_FP8, _FIRST_WITH_FP4 = 89, 100
 
 _FAMILIES = {
     "maxwell": [50, 52],
@@ -69,14 +69,19 @@ def choose_architectures(toolkit: Toolkit) -> list[int]:
     return [number for number in DEFAULT_ARCHITECTURES if number in toolkit.architectures]
 
 
-def gencode_flags(architectures: list[int], *, fp8: bool = False) -> list[str]:
-    """With `fp8`, sm_89 gets code of its own, since the sm_80 code that it would run converts in software."""
+def gencode_flags(architectures: list[int], *, fp8: bool = False, fp4: bool = False) -> list[str]:
+    """With `fp8`, sm_89 gets code of its own, since the sm_80 code that it would run converts in software.
+
+    With `fp4`, sm_100 and later get the code of their family, such as sm_100f, which alone has that conversion. It
+    runs on the same cards as the plain code: those of the same major version and no lower minor one.
+    """
     targets: tuple[int, ...] = PTX_TARGETS
     if fp8 and any(80 <= number <= _FIRST_WITH_FP8 for number in architectures):
         architectures, targets = sorted({*architectures, _FIRST_WITH_FP8}), (*targets, _FIRST_WITH_FP8)
+    families = [number for number in architectures if fp4 and number >= _FIRST_WITH_FP4]
     flags = []
     # The PTX of each usual target is kept, so that every file serves the same cards.
     for target in sorted({_ptx_target(number, among) for number in architectures for among in (targets, PTX_TARGETS)}):
-        codes = [f"sm_{number}" for number in architectures if _ptx_target(number, targets) == target]
+        codes = [f"sm_{n}" for n in architectures if _ptx_target(n, targets) == target and n not in families]
         flags.append(f"-gencode=arch=compute_{target},code=[{','.join([*codes, f'compute_{target}'])}]")
-    return flags
+    return flags + [f"-gencode=arch=compute_{number}f,code=sm_{number}f" for number in families]

@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "csrc"
 _COMMON_FLAGS = ["-std=c++17", "-O3", "-I../../csrc"]  # relative to the build folder
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
+_FIRST_CUDA_WITH_FAMILIES = (12, 9)
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,13 @@ def _compile_cuda(ninja: NinjaFile, cuda: CudaBuild) -> list[str]:
     nvcc = [*cuda.toolkit.command(), *_COMMON_FLAGS, f"-Xcompiler={','.join(_HOST_FLAGS)}"]
     nvcc += ["-fmad=false"]  # else ptxas may contract two kernels differently, and a row's bits would differ
     nvcc += ["--no-compress"]  # the simulator reads the PTX of these same objects, and a wheel is zipped anyway
-    nvcc += [f"--threads={max(1, job_count() // 6)}"]  # six files take nearly all of the time
+    nvcc += [f"--threads={max(1, job_count() // 10)}"]  # about ten files take nearly all of the time
     names = " ".join(f"sm_{number}" for number in cuda.architectures)
     host = _host_command("-isystem", str(cuda.toolkit.include), f'-DFUSED_NORM_ARCHITECTURES="{names}"')
+    has_families = cuda.toolkit.version >= _FIRST_CUDA_WITH_FAMILIES
+    conversions = {"forward_fp8": {"fp8": True}, "forward_block_scaled": {"fp8": True, "fp4": has_families}}
     steps = [
-        (source, [*nvcc, *gencode_flags(cuda.architectures, fp8=source.stem.endswith("fp8"))])
+        (source, [*nvcc, *gencode_flags(cuda.architectures, **conversions.get(source.stem, {}))])
         for source in _sources("cuda/kernels/*.cu")
     ]
     steps += [(source, host) for source in _sources("cuda/*.cpp") if source.stem != "absent"]

@@ -10,6 +10,7 @@ struct Needs {
   bool one_shot;          // forward without a loop
   bool relaunches;        // slices meet in the workspace, between launches
   bool simple_rows;       // one 32-bit multiplication finds a row in every tensor, which is all that a lean loop can do
+  bool whole_blocks;      // a subwarp holds whole blocks of block-scaled output, and a row whole tiles of its scales
   bool loads_parameters;  // a loop would have to load a parameter for each row
 };
 
@@ -28,6 +29,7 @@ Kernel general_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel modulated_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel gated_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel fp8_forward_kernel(const ForwardArgs& args, Needs needs);
+Kernel block_scaled_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel lean_backward_kernel(const BackwardArgs& args, Needs needs);
 Kernel general_backward_kernel(const BackwardArgs& args, Needs needs);
 Kernel by_row_backward_kernel(const BackwardArgs& args, Needs needs);

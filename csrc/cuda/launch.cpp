@@ -52,6 +52,7 @@ Kernel first_kernel(const Args& args, Needs needs, std::initializer_list<Kernel 
 }
 
 Kernel find_kernel(const ForwardArgs& args, Needs needs) {
+  if (args.blocks.values) return block_scaled_forward_kernel(args, needs);
   if (args.output.dtype == DType::kFloat8) return fp8_forward_kernel(args, needs);
   const auto lean = args.residual_out.data ? add_forward_kernel : plain_forward_kernel;
   return first_kernel(args, needs, {lean, general_forward_kernel, modulated_forward_kernel, gated_forward_kernel});
@@ -72,7 +73,10 @@ class RowKernel {
       : device_(device), tuning_(tuning), tensors_(tensors), rows_(args.rows), plan_(plan) {
     const auto is_simple = [&](const Rows* rows) { return plan.layout.segments.are_simple_in(*rows); };
     const bool simple_rows = rows_ <= INT32_MAX && std::all_of(tensors.begin(), tensors.end(), is_simple);
-    const Needs needs{demand.pack, false, false, simple_rows, loads_parameters};
+    const int tile_width = demand.block_packs * demand.pack * (demand.pads_rows ? kSwizzleBlocks : 1);
+    const bool whole_blocks =
+        tile_width && demand.block_packs <= plan.layout.subwarp_lanes && args.width % tile_width == 0;
+    const Needs needs{demand.pack, false, false, simple_rows, whole_blocks, loads_parameters};
     if (plan_for(args, demand, needs)) return;
     plan_.geometry.cluster = false;  // a part of a card may have no room for one; separate launches give the same bits
     plan_for(args, demand, needs);
@@ -111,13 +115,13 @@ class RowKernel {
     needs.relaunches = relaunches();
     needs.one_shot = !demand.backward && takes_one_shot(plan_, args, info, tuning_);
     kernel_ = find_kernel(args, needs);
-    if (!kernel_) {  // no loop has both quantized output and parameters that vary by row
+    if (!kernel_) {  // no loop has both FP8 output and parameters that vary by row
       needs.one_shot = true;
       kernel_ = find_kernel(args, needs);
     }
     if (!kernel_) throw std::logic_error("fused_norm has no kernel for this call");
     if (needs.one_shot) {
-      plan_one_shot(plan_, rows_, info, tuning_);
+      plan_one_shot(plan_, rows_, demand, info, tuning_);
       return !plan_.geometry.cluster || device_.resident(kernel_.function, plan_.geometry) > 0;
     }
     // The grid sets the order of the parameter gradients' sums. Backward takes the grid of the instance for simple
@@ -184,6 +188,10 @@ int64_t run(const ForwardArgs& given, Workspace workspace, int ordinal, uintptr_
   const int reserved = std::max(
       {streamed, bytes_per_column({&args.input, &args.input}), bytes_per_column({&args.input, &args.residual_out})});
   Demand demand{pack, forward_elements(pack), launch.has_bias, streamed, reserved, false};
+  if (args.blocks.values) {
+    demand.block_packs = block_width(args.blocks.format) / pack;
+    demand.pads_rows = args.blocks.format != BlockFormat::kFp8;
+  }
   Plan plan = plan_row(args, demand, device.info(), tuning);
   plan.layout.stages_multiplier = args.multiplier.data && try_to_stage(args.multiplier, plan, demand, device.info());
   const bool loads_parameters =

@@ -18,9 +18,11 @@ constexpr int kFirstCudaWithClusters = 12010;  // 12.0 has them, but not st.asyn
 constexpr int kMaxDepth = 3;
 constexpr int kMaxRowStep = 1 << 28;  // so that a 32-bit row index cannot wrap while the ring looks ahead
 constexpr int kAccessBytes = 16;
-constexpr int kSlotLanes = 8;             // threads whose 16-byte accesses cover the banks once
-constexpr int kStaticSharedBytes = 2048;  // the most that a kernel declares
-constexpr int kPartialFloats = 4;         // of one slice's share of a row's reduction
+constexpr int kSlotLanes = 8;                               // threads whose 16-byte accesses cover the banks once
+constexpr int kStaticSharedBytes = 2048;                    // the most that a kernel declares
+constexpr uint32_t kSwizzleRows = 128, kSwizzleBlocks = 4;  // a tile of block scales
+constexpr float kFloat4Max = 6;
+constexpr int kPartialFloats = 4;  // of one slice's share of a row's reduction
 
 template <typename T>
 FUSED_NORM_HOST_DEVICE constexpr T ceil_div(T n, T divisor) {
@@ -44,6 +46,7 @@ struct Layout {
 
   int depth;
   uint32_t ring_offset, stage_bytes;
+  uint32_t table_offset;  // of the maxima of blocks that are longer than a subwarp
   Segments segments;
   uint32_t row_step;  // the rows of all of a segment's blocks: each takes blockDim.y of every so many
 

@@ -75,6 +75,14 @@ int count_block_rows(const Plan& plan, int threads, int64_t rows, const DeviceIn
   return std::max(static_cast<int>(most) / unit, 1) * unit;
 }
 
+// Blocks that are longer than a subwarp find their maxima through a table, with a float for each pack.
+void append_table(Plan& plan, const Demand& demand) {
+  Geometry& geometry = plan.geometry;
+  if (demand.block_packs <= plan.layout.subwarp_lanes) return;
+  plan.layout.table_offset = geometry.shared_bytes;
+  geometry.shared_bytes += geometry.threads_x * geometry.threads_y * demand.elements / demand.pack * kFloatBytes;
+}
+
 void size_shared(Plan& plan, const Demand& demand, const DeviceInfo& device) {
   Layout& layout = plan.layout;
   Geometry& geometry = plan.geometry;
@@ -84,6 +92,7 @@ void size_shared(Plan& plan, const Demand& demand, const DeviceInfo& device) {
   // Backward's rows add up their parameter gradients in the ring's memory, once the ring is done with.
   const uint32_t column_sums = demand.backward && geometry.threads_y > 1 ? elements * kFloatBytes : 0;
   geometry.shared_bytes = layout.ring_offset + std::max(layout.depth * layout.stage_bytes, column_sums);
+  append_table(plan, demand);
 }
 
 bool fits(const Plan& plan, const DeviceInfo& device) {
@@ -163,9 +172,13 @@ bool takes_one_shot(const Plan& plan, const Problem& problem, const DeviceInfo& 
   return problem.schedule == Schedule::kNonPersistent && blocks < INT32_MAX;
 }
 
-void plan_one_shot(Plan& plan, int64_t rows, const DeviceInfo& device, const Tuning& tuning) {
+void plan_one_shot(Plan& plan, int64_t rows, const Demand& demand, const DeviceInfo& device, const Tuning& tuning) {
   plan.geometry.threads_y = count_block_rows(plan, tuning.forward_threads, rows, device);
-  plan.geometry.blocks_x = static_cast<int>(ceil_div<int64_t>(rows, plan.geometry.threads_y));
+  // Spare blocks clear the padding, which with few rows is most of the scales.
+  const int64_t covered = demand.pads_rows ? ceil_div<int64_t>(rows, kSwizzleRows) * kSwizzleRows : rows;
+  plan.geometry.blocks_x = static_cast<int>(ceil_div<int64_t>(covered, plan.geometry.threads_y));
+  plan.geometry.shared_bytes = 0;
+  append_table(plan, demand);
 }
 
 void plan_block(Plan& plan, int64_t rows, int registers, const Demand& demand, const DeviceInfo& device,

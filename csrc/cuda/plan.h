@@ -36,6 +36,8 @@ struct Demand {
   int streamed_bytes;  // for each column, of all the tensors that pass through the ring
   int reserved_bytes;  // at least `streamed_bytes`: slices leave room for these, so that related calls share slices
   bool backward;
+  int block_packs = 0;     // that share a scale, with block-scaled output
+  bool pads_rows = false;  // of its scales, to a multiple of kSwizzleRows
 };
 
 struct Geometry {
@@ -57,7 +59,7 @@ bool try_to_stage(const Parameter& parameter, const Plan& plan, Demand& demand, 
 
 // Whether a forward call takes the one-shot kernel. If so, `plan_one_shot` finishes its plan.
 bool takes_one_shot(const Plan& plan, const Problem& problem, const DeviceInfo& device, const Tuning& tuning);
-void plan_one_shot(Plan& plan, int64_t rows, const DeviceInfo& device, const Tuning& tuning);
+void plan_one_shot(Plan& plan, int64_t rows, const Demand& demand, const DeviceInfo& device, const Tuning& tuning);
 
 // The block and the ring of a looping kernel, whose instance uses `registers`.
 void plan_block(Plan& plan, int64_t rows, int registers, const Demand& demand, const DeviceInfo& device,

@@ -16,6 +16,9 @@ struct Half : Format<DType::kFloat16, 16> {};
 struct BFloat16 : Format<DType::kBFloat16, 16> {};
 struct Float : Format<DType::kFloat32, 32> {};
 struct Float8 : Format<DType::kFloat8, 8> {};
+struct Float4 {
+  static constexpr int kBits = 4;
+};
 
 // Formats that the call chooses at run time. `kBits` is that of the widest choice.
 struct Any16Bit {
@@ -106,6 +109,8 @@ FUSED_NORM_DEVICE void encode(ptx::Word* words, const float* values) {
       words[word] = ptx::to_bfloat16_pair(at(0), at(1));
     else if constexpr (std::is_same_v<F, Half>)
       words[word] = ptx::to_half_pair(at(0), at(1));
+    else if constexpr (std::is_same_v<F, Float4>)
+      words[word] = __uint_as_float(ptx::to_float4s<kCount>(values));
     else
       words[word] = __uint_as_float(ptx::to_float8_pair(at(0), at(1)) | ptx::to_float8_pair(at(2), at(3)) << 16);
   });
@@ -115,9 +120,13 @@ template <typename T, int kCount>
 FUSED_NORM_DEVICE void round_to(DType dtype, Floats<kCount>& x) {
   with_format<T>(dtype, [&](auto format) {
     using F = decltype(format);
-    ptx::Word words[words_in<F>(kCount)];
-    encode<F, kCount>(words, x.values);
-    decode<F, kCount>(x.values, words);
+    if constexpr (std::is_same_v<F, BFloat16>) {  // the upper half of a pair is a float as it stands
+      unrolled<kCount>([&](int i) { x[i] = ptx::to_bfloat16_pair(0.f, x[i]); });
+    } else {
+      ptx::Word words[words_in<F>(kCount)];
+      encode<F, kCount>(words, x.values);
+      decode<F, kCount>(x.values, words);
+    }
   });
 }
 

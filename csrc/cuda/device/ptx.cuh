@@ -35,6 +35,12 @@ FUSED_NORM_DEVICE char* keep_in_register(char* value) {
   return value;
 }
 
+// start + index * stride in one instruction, which nvcc does not always find.
+FUSED_NORM_DEVICE char* advance(char* start, uint32_t index, uint32_t stride) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(start) : "r"(index), "r"(stride));
+  return start;
+}
+
 // A word of memory travels in a float register, whatever it holds, so that fp32 data needs no casts.
 using Word = float;
 
@@ -110,6 +116,54 @@ FUSED_NORM_DEVICE uint32_t to_float8_pair(float first, float second) {
     return value != value ? 0x7fu : (size < 0x1p-6f ? subnormal : normal) | (__float_as_uint(value) >> 31) << 7;
   };
   return round(first) | round(second) << 8;
+#endif
+}
+
+// e2m1, in the low 4 bits for the first: to nearest even, saturating at 6. Only the code for one family of cards,
+// such as sm_100f, can convert in hardware.
+template <int kCount>
+FUSED_NORM_DEVICE uint32_t to_float4s(const float* values) {
+  static_assert(kCount == 4 || kCount == 8, "a pack has 4 or 8");
+#if FUSED_NORM_ARCH >= 1000 && defined(__CUDA_ARCH_FAMILY_SPECIFIC__)
+  const auto at = [&](int i) { return i < kCount ? values[i] : 0.f; };
+  uint32_t codes;
+  asm("{ .reg .b8 a, b, c, d;\n"
+      "cvt.rn.satfinite.e2m1x2.f32 a, %2, %1; cvt.rn.satfinite.e2m1x2.f32 b, %4, %3;\n"
+      "cvt.rn.satfinite.e2m1x2.f32 c, %6, %5; cvt.rn.satfinite.e2m1x2.f32 d, %8, %7;\n"
+      "mov.b32 %0, {a, b, c, d}; }"
+      : "=r"(codes)
+      : "f"(at(0)), "f"(at(1)), "f"(at(2)), "f"(at(3)), "f"(at(4)), "f"(at(5)), "f"(at(6)), "f"(at(7)));
+  return codes;
+#else
+  // The code of a magnitude is the least of three lines and 7, rounded to an integer. Adding 2**23 rounds it, and
+  // leaves it in the low bits. The bits of 2**23 are those of this constant, shifted and summed as the codes are.
+  constexpr float kRounder = 0x1p23f;
+  constexpr uint32_t kRounderBits = 0x4b000000, kExcess = kRounderBits * 0x11;
+  uint32_t codes = 0;
+#pragma unroll
+  for (int i = kCount - 1; i >= 0; --i) {
+    const auto line = [&](float slope, float start) {
+      return __float_as_uint(fmaf(fabsf(values[i]), slope, kRounder + start));
+    };
+    codes = codes * 16 + min(min(min(line(2, 0), line(1, 2)), line(0.5f, 4)), kRounderBits + 7);
+  }
+  const auto signs = [&](int first) {  // of every other value, in the top bits of the bytes
+    const auto pair = [&](int i) {
+      return i < kCount ? __byte_perm(__float_as_uint(values[i]), __float_as_uint(values[i + 2]), 0x73) : 0;
+    };
+    return __byte_perm(pair(first), pair(first + 4), 0x5410);
+  };
+  return (codes - kExcess) | (signs(0) >> 4 & 0x08080808) | (signs(1) & 0x80808080);
+#endif
+}
+
+// The larger of two magnitudes, and NaN if either is.
+FUSED_NORM_DEVICE float max_magnitude(float a, float b) {
+#if FUSED_NORM_ARCH >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));  // their bits order them, with NaN above all
 #endif
 }
 

@@ -12,11 +12,9 @@ struct Add {
   FUSED_NORM_DEVICE float operator()(float a, float b) const { return a + b; }
 };
 
-// The larger of two values that are not negative. Their bits order them, with NaN above all, where fmaxf would drop it.
+// For values that are not negative. Unlike fmaxf, it keeps a NaN.
 struct MaxMagnitude {
-  FUSED_NORM_DEVICE float operator()(float a, float b) const {
-    return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
-  }
+  FUSED_NORM_DEVICE float operator()(float a, float b) const { return ptx::max_magnitude(a, b); }
 };
 
 // Combines `term(0)` to `term(kCount - 1)` pairwise.

@@ -7,7 +7,8 @@ namespace fused_norm::cuda {
 // A row of the loop of an instance with these traits.
 template <typename Traits>
 struct Position {
-  typename Traits::Index row, in_segment;
+  typename Traits::Index row;
+  typename Traits::Index in_segment;  // for a lean loop
   bool exists;
 };
 
@@ -16,33 +17,37 @@ struct Position {
 template <typename Traits>
 class RowLoop {
   using Index = typename Traits::Index;
+  // A 64-bit index counts the call's rows. A 32-bit one counts the segment's, so that it cannot wrap.
+  static constexpr bool kCountsAllRows = sizeof(Index) == 8;
 
  public:
   FUSED_NORM_DEVICE explicit RowLoop(const Layout& layout)
-      : segments_(layout.segments),
-        segment_(blockIdx.x - segments_.share_of(blockIdx.x) * segments_.count),
-        first_(static_cast<Index>(segments_.share_of(blockIdx.x)) * blockDim.y),
-        index_(first_ + threadIdx.y),
-        step_(layout.row_step) {}
+      : segments_(layout.segments), segment_(blockIdx.x - segments_.share_of(blockIdx.x) * segments_.count) {
+    const Index origin = kCountsAllRows ? first_row() : 0, spacing = kCountsAllRows ? segments_.spacing : 1;
+    first_ = origin + static_cast<Index>(segments_.share_of(blockIdx.x)) * blockDim.y * spacing;
+    index_ = first_ + threadIdx.y * spacing;
+    step_ = layout.row_step * spacing;
+    end_ = origin + static_cast<Index>(segments_.rows) * spacing;
+  }
 
   FUSED_NORM_DEVICE uint32_t segment() const { return segment_; }
   FUSED_NORM_DEVICE uint32_t first_row() const { return segment_ * segments_.pitch; }  // of the segment
 
   FUSED_NORM_DEVICE Position<Traits> position(int iterations_ahead = 0) const {
     const Index index = index_ + iterations_ahead * step_;
-    return {index * segments_.spacing + first_row(), index, index < static_cast<Index>(segments_.rows)};
+    return {kCountsAllRows ? index : index * segments_.spacing + first_row(), index, index < end_};
   }
 
   // Returns false when the block has no rows left.
   FUSED_NORM_DEVICE bool advance() {
     index_ += step_;
-    return (first_ += step_) < static_cast<Index>(segments_.rows);
+    return (first_ += step_) < end_;
   }
 
  private:
   const Segments& segments_;
   uint32_t segment_;
-  Index first_, index_, step_;
+  Index first_, index_, step_, end_;
 };
 
 // A thread's columns of one tensor, whose format is T.
@@ -61,7 +66,7 @@ class Columns {
   template <typename Traits>
   FUSED_NORM_DEVICE char* at(Position<Traits> position) const {
     if (Traits::kGeneral) return at(position.row);
-    return first_ + static_cast<uint64_t>(position.in_segment) * static_cast<uint32_t>(rows_.stride);
+    return ptx::advance(first_, position.in_segment, rows_.stride);
   }
 
  private:

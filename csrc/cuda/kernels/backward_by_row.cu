@@ -3,6 +3,12 @@
 
 namespace fused_norm::cuda {
 
+// AdaLN for each token.
+struct LeanByRowBackward : LeanBackward<Norm::kLayer, BFloat16, Absent, BFloat16> {
+  static constexpr bool kLoadsParameters = true;
+  static constexpr int kLaunchBound = kMaxThreads;
+};
+
 template <int kPack>
 struct GeneralByRowBackward : GeneralBackward<Norm::kLayer, kPack> {
   using Index = uint32_t;
@@ -12,7 +18,8 @@ struct GeneralByRowBackward : GeneralBackward<Norm::kLayer, kPack> {
 };
 
 Kernel by_row_backward_kernel(const BackwardArgs& args, Needs needs) {
-  return choose_by_pack<GeneralByRowBackward>(args, needs);
+  const Kernel lean = choose<LeanByRowBackward>(args, needs);
+  return lean ? lean : choose_by_pack<GeneralByRowBackward>(args, needs);
 }
 
 }  // namespace fused_norm::cuda

@@ -20,6 +20,11 @@ struct LeanMultiplierBackward : LeanBackward<kNorm, Format, Format, Format> {
   static constexpr int kLaunchBound = launch_bound(96);
 };
 
+// A diffusion block that is modulated for each token.
+struct LeanByRowMultiplierBackward : LeanMultiplierBackward<Norm::kLayer, BFloat16> {
+  static constexpr bool kLoadsParameters = true;
+};
+
 template <int kPack>
 struct GeneralFusedBackward : GeneralBackward<Norm::kLayer, kPack> {
   using Index = uint32_t;
@@ -40,7 +45,8 @@ Kernel fused_backward_kernel(const BackwardArgs& args, Needs needs) {
                              LeanMultiplierBackward<Norm::kLayer, BFloat16>,              //
                              LeanMultiplierBackward<Norm::kLayer, Half>,                  //
                              LeanMultiplierBackward<Norm::kRms, BFloat16>,                //
-                             LeanMultiplierBackward<Norm::kRms, Half>>(args, needs);
+                             LeanMultiplierBackward<Norm::kRms, Half>,                    //
+                             LeanByRowMultiplierBackward>(args, needs);
   return lean ? lean : choose_by_pack<GeneralFusedBackward>(args, needs);
 }
 

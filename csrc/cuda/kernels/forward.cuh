@@ -1,5 +1,6 @@
 // The forward kernel, for both norms and both schedules.
 #pragma once
+#include "cuda/device/block_scales.cuh"
 #include "cuda/device/dropout.cuh"
 #include "cuda/device/gate.cuh"
 #include "cuda/device/quantize.cuh"
@@ -51,7 +52,10 @@ __global__ void __launch_bounds__((Schedule<Traits>::kLaunchBound), 1)
   ptx::wait_for_earlier_kernels();
   if (Traits::kGeneral && layout.has_dependent) ptx::start_dependent_kernel();
   const OutputStage<typename Traits::Output> output_stage(args);
+  const BlockStage<Traits> block_stage(launch, columns);
   schedule.start();
+  if constexpr (Traits::kBlockScaled)
+    if (!schedule.take_padding_rows([&](uint32_t row) { block_stage.clear_padding(row); })) return;
 
   do {
     const auto row = schedule.row();
@@ -82,6 +86,12 @@ __global__ void __launch_bounds__((Schedule<Traits>::kLaunchBound), 1)
         apply_gate(x, late, args.gate.activation);
     }
     if (!output_stage.apply(x, tile, row, reducer)) continue;
+    if constexpr (Traits::kBlockScaled) {
+      round_to<typename Traits::Output>(args.norm_dtype, x);
+      block_stage.store(x, tile, row);
+      if (args.output.data) tile.template store<typename Traits::Output>(schedule.output(), args.norm_dtype, x);
+      continue;
+    }
     tile.template store<typename Traits::Output>(schedule.output(), args.output.dtype, x);
 
     const auto save = [&](float* rows, float value) {

@@ -1,4 +1,4 @@
-// The instances with FP8 output. This file alone is also compiled for sm_89, which converts in hardware.
+// The instances with FP8 output. The build also compiles this file for sm_89, which converts in hardware.
 #include "cuda/kernels/forward_traits.cuh"
 
 namespace fused_norm::cuda {

@@ -68,6 +68,15 @@ class Looping {
     if (!Traits::kLoadsParameters) weight_ = full_weight(weight.values(), args_);
   }
 
+  // The blocks share out the kSwizzleRows rows that follow the call's. Returns whether this one also has real rows.
+  template <typename Use>
+  FUSED_NORM_DEVICE bool take_padding_rows(Use use) const {
+#pragma unroll 1
+    for (uint32_t i = blockIdx.x * blockDim.y + threadIdx.y; i < kSwizzleRows; i += gridDim.x * blockDim.y)
+      use(args_.rows + i);
+    return true;
+  }
+
   FUSED_NORM_DEVICE Index row() const { return ring_.position().row; }
   FUSED_NORM_DEVICE bool has_row() const { return ring_.position().exists; }
 
@@ -161,7 +170,8 @@ class OneShot {
 
  public:
   // Only its resident rows are in flight, and a plain 16-bit call has the fewest bytes in each.
-  static constexpr bool kIsPlain16Bit = Input::kBits == 16 && Second::kBits == 0 && Traits::Output::kBits == 16;
+  static constexpr bool kIsPlain16Bit =
+      Input::kBits == 16 && Second::kBits == 0 && Traits::Output::kBits == 16 && !Traits::kBlockScaled;
   static constexpr int kLaunchBound =
       !kIsPlain16Bit ? kMaxThreads : launch_bound(Traits::kMean == Stage::kNever ? 72 : 96);
 
@@ -187,6 +197,13 @@ class OneShot {
     second_ = load_second(has_second<Traits>(launch_) && !waits);
     if (waits && has_row()) tile_.prefetch(launch_.second.at(row_), launch_.second.dtype);
     load_parameters(kWeightFirst, kBiasFirst);
+  }
+
+  // The grid of a block-scaled call also covers the rows that pad its scales.
+  template <typename Use>
+  FUSED_NORM_DEVICE bool take_padding_rows(Use use) const {
+    if (!has_row()) use(row_);
+    return row_ - threadIdx.y < args_.rows;
   }
 
   FUSED_NORM_DEVICE int64_t row() const { return row_; }

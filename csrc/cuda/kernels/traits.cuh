@@ -46,6 +46,7 @@ bool has_format(const Tensor& tensor) {
 struct NoFusions {
   static constexpr Stage kMultiplier = Stage::kNever, kGateFirst = Stage::kNever, kGateLast = Stage::kNever;
   static constexpr Stage kAddend = Stage::kNever, kGradMultiplier = Stage::kNever, kGradGate = Stage::kNever;
+  static constexpr bool kBlockScaled = false;
   static constexpr bool kLoadsParameters = false;  // for each row, where the call needs that
 };
 

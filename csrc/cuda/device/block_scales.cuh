@@ -1,0 +1,202 @@
+// The stage that stores a row in a block-scaled format: it finds each block's largest magnitude, makes a scale of it,
+// and stores the scale and the scaled values. The formats differ only in their rule for the scale, and its layout.
+#pragma once
+#include "cuda/device/reduce.cuh"
+#include "cuda/device/ring.cuh"
+
+namespace fused_norm::cuda {
+
+// A block's scale as it is stored, and what its values are multiplied by.
+struct BlockScale {
+  ptx::Word stored;
+  float inverse;
+};
+
+// A divisor and its inverse. One step of refinement makes a product with that the rounded quotient, with no branch.
+struct Divisor {
+  float value, inverse;
+  FUSED_NORM_DEVICE float divide(float dividend) const {
+    const float quotient = dividend * inverse;
+    return fmaf(fmaf(-value, quotient, dividend), inverse, quotient);
+  }
+};
+
+template <BlockFormat kFormat>
+FUSED_NORM_DEVICE BlockScale block_scale(float largest, bool power_of_two, Divisor tensor_scale) {
+  constexpr uint32_t kMantissa = 0x7fffff, kInfinity = 0x7f800000;
+  if constexpr (kFormat == BlockFormat::kFp8) {
+    float scale = Divisor{kFloat8Max, 1 / kFloat8Max}.divide(MaxMagnitude{}(largest, 1e-10f));
+    const uint32_t dropped = power_of_two ? kMantissa : 0;
+    scale = fmaf(scale, 0.f, __uint_as_float((__float_as_uint(scale) + dropped) & ~dropped));  // which keeps a NaN
+    return {scale, ptx::approximate_inverse(scale)};
+  } else if constexpr (kFormat == BlockFormat::kMxFp8) {
+    // The exponent of largest / 448, rounded up. 448 is 1.75 * 2**8.
+    const uint32_t bits = __float_as_uint(largest), finite = max((bits + kMantissa - 0x600000) >> 23, 8u) - 8;
+    const uint32_t exponent = bits < kInfinity ? finite : bits == kInfinity ? 254 : 255;
+    return {__uint_as_float(exponent), __uint_as_float((254 - finite) << 23)};
+  } else {
+    const float wanted = tensor_scale.divide(Divisor{kFloat4Max, 1 / kFloat4Max}.divide(largest));
+    const uint32_t code = ptx::to_float8_pair(MaxMagnitude{}(wanted, 0x1p-6f), 0.f);  // a normal number
+    const float scale = __uint_as_float((code << 20) + ((127 - 7) << 23));
+    return {__uint_as_float(code), Divisor{scale, ptx::approximate_inverse(scale)}.divide(tensor_scale.inverse)};
+  }
+}
+
+// The bytes to a scale in the 128 x 4 swizzle are the sum of these two.
+FUSED_NORM_DEVICE int64_t swizzled_row(uint32_t row, uint32_t blocks) {
+  return int64_t{row / kSwizzleRows} * (ceil_div(blocks, kSwizzleBlocks) * 512) + (row % 32 * 16 + row / 32 % 4 * 4);
+}
+FUSED_NORM_DEVICE uint32_t swizzled_block(uint32_t block) {
+  return block / kSwizzleBlocks * 512 + block % kSwizzleBlocks;
+}
+
+// A lean instance has one format, Traits::kBlockFormat. It takes only widths at which a subwarp holds whole blocks, and
+// a row whole tiles of the swizzle.
+template <typename Traits>
+class BlockStage {
+  using Tile = typename Traits::Tile;
+  using Values = typename Tile::Values;
+  using Maxima = Floats<Tile::kPacks>;
+
+ public:
+  // Starts to load the tensor's scale, if the call gives one.
+  FUSED_NORM_DEVICE BlockStage(const ForwardLaunch& launch, const Tile& columns)
+      : args_(launch.args), layout_(launch.layout), columns_(columns) {
+    const float* const given = args_.blocks.tensor_scale;
+    if constexpr (Traits::kBlockScaled)
+      if (format() == BlockFormat::kNvFp4)
+        ptx::load_global<4>(&tensor_scale_, reinterpret_cast<const char*>(given), given != nullptr);
+  }
+
+  // For a row beyond the call's. The swizzle has those up to a multiple of kSwizzleRows.
+  FUSED_NORM_DEVICE void clear_padding(uint32_t row) const {
+    if (format() == BlockFormat::kFp8 || row / kSwizzleRows != static_cast<uint32_t>(args_.rows - 1) / kSwizzleRows)
+      return;
+    const uint32_t blocks = blocks_in_row(format()), first = blockIdx.y * blockDim.x + threadIdx.x;
+    const ptx::Word zeros = 0;
+#pragma unroll 1
+    for (uint32_t tile = first; tile * kSwizzleBlocks < blocks; tile += gridDim.y * blockDim.x)
+      ptx::store_global<4>(scale_at(row, tile * kSwizzleBlocks, blocks), &zeros, true);
+  }
+
+  // All threads must call it.
+  FUSED_NORM_DEVICE void store(const Values& y, const Tile& tile, uint32_t row) const {
+    Maxima largest;
+    unrolled<Tile::kPacks>([&](int k) {
+      largest[k] = fold_tree<Tile::kPack>([&](int j) { return fabsf(y[k * Tile::kPack + j]); }, MaxMagnitude{});
+    });
+    if constexpr (Traits::kGeneral) {
+      largest = fold_any_blocks(largest, block_width(format()) / Tile::kPack);
+      if (format() == BlockFormat::kFp8) store_as<BlockFormat::kFp8>(y, largest, tile, row);
+      if (format() == BlockFormat::kMxFp8) store_as<BlockFormat::kMxFp8>(y, largest, tile, row);
+      if (format() == BlockFormat::kNvFp4) store_as<BlockFormat::kNvFp4>(y, largest, tile, row);
+    } else {
+      store_as<Traits::kBlockFormat>(y, fold_and_share<block_width(Traits::kBlockFormat) / Tile::kPack>(largest), tile,
+                                     row);
+    }
+  }
+
+ private:
+  FUSED_NORM_DEVICE BlockFormat format() const {
+    if constexpr (Traits::kGeneral)
+      return args_.blocks.format;
+    else
+      return Traits::kBlockFormat;
+  }
+
+  FUSED_NORM_DEVICE uint32_t blocks_in_row(BlockFormat format) const {
+    return args_.width / static_cast<uint32_t>(block_width(format));
+  }
+
+  // Each of kSharers neighbouring lanes has the maxima of every kSharers-th of their blocks, and makes those scales.
+  template <BlockFormat kFormat, int kCount>
+  FUSED_NORM_DEVICE void store_as(Values y, const Floats<kCount>& largest, const Tile& tile, uint32_t row) const {
+    constexpr uint32_t kWidth = block_width(kFormat), kSharers = Tile::kPacks / kCount;
+    const Divisor tensor_scale = divisor_of_tensor_scale();
+    unrolled<kCount>([&](int i) {
+      const BlockScale scale = block_scale<kFormat>(largest[i], args_.blocks.power_of_two, tensor_scale);
+      const uint32_t own = i * kSharers + threadIdx.x % kSharers, column = columns_.column(own);
+      const bool is_first_copy = kSharers * Tile::kPack == kWidth || column % kWidth < kSharers * Tile::kPack;
+      store_scale<kFormat>(scale.stored, row, column / kWidth, tile.has(own) && is_first_copy);
+      unrolled<kSharers>([&](int lane) {
+        const float inverse = kSharers > 1 ? __shfl_sync(~0u, scale.inverse, lane, kSharers) : scale.inverse;
+        unrolled<Tile::kPack>([&](int j) { y[(i * kSharers + lane) * Tile::kPack + j] *= inverse; });
+      });
+    });
+    if (Traits::kGeneral && kFormat != BlockFormat::kFp8 && tile.has(0) && tile.column(0) == 0) {
+#pragma unroll 1
+      for (uint32_t block = blocks_in_row(kFormat); block % kSwizzleBlocks; ++block)
+        store_scale<kFormat>(0.f, row, block, true);
+    }
+    using Value = std::conditional_t<kFormat == BlockFormat::kNvFp4, Float4, Float8>;
+    char* const first = args_.blocks.values + columns_.template offset<Value>({});
+    tile.template store<Value>(ptx::advance(first, row, bytes_in<Value>(args_.width)), {}, y);
+  }
+
+  FUSED_NORM_DEVICE Divisor divisor_of_tensor_scale() const {
+    return {tensor_scale_, Divisor{tensor_scale_, ptx::approximate_inverse(tensor_scale_)}.divide(1.f)};
+  }
+
+  // Turns the packs' maxima into those of their blocks, which span kLanes lanes. While a lane has several, it gives
+  // half of them to its partner at each step, so that no two lanes work out the same scale.
+  template <int kLanes, int kDistance = 1, int kCount>
+  static FUSED_NORM_DEVICE auto fold_and_share(Floats<kCount> largest) {
+    if constexpr (kDistance == kLanes || kCount == 1) {
+      // The at most three shuffles that remain go out together, which is quicker than a butterfly's two steps.
+      const Floats<kCount> own = largest;
+      for (int distance = kDistance; distance < kLanes; distance += kDistance)
+        largest[0] = MaxMagnitude{}(largest[0], ptx::shuffle_xor(own[0], distance));
+      return largest;
+    } else {
+      const bool takes_odd = threadIdx.x & kDistance;
+      Floats<kCount / 2> kept;
+      unrolled<kCount / 2>([&](int i) {
+        const float even = largest[2 * i], odd = largest[2 * i + 1];
+        kept[i] = MaxMagnitude{}(takes_odd ? odd : even, ptx::shuffle_xor(takes_odd ? even : odd, kDistance));
+      });
+      return fold_and_share<kLanes, 2 * kDistance>(kept);
+    }
+  }
+
+  // Likewise for blocks of `packs` in any layout, but every lane keeps all of its own. Where a block is longer than a
+  // subwarp, the rest of the way is through a table in shared memory, with the row's packs in order.
+  FUSED_NORM_DEVICE Maxima fold_any_blocks(Maxima largest, int packs) const {
+    const int lanes = min(packs, layout_.subwarp_lanes);
+    largest = fold_lanes(largest, lanes, MaxMagnitude{});
+    if (lanes == packs) return largest;
+    const auto entry = [&](uint32_t pack) {
+      return dynamic_shared() + layout_.table_offset + (threadIdx.y * blockDim.x * Tile::kPacks + pack) * 4;
+    };
+    unrolled<Tile::kPacks>([&](int k) { ptx::store_shared<4>(entry(k * blockDim.x + threadIdx.x), &largest[k]); });
+    __syncthreads();
+#pragma unroll 1
+    for (int distance = lanes; distance < packs; distance += lanes) {
+      unrolled<Tile::kPacks>([&](int k) {
+        float theirs = 0;
+        if (columns_.has(k)) ptx::load_shared<4>(&theirs, entry((k * blockDim.x + threadIdx.x) ^ distance));
+        largest[k] = MaxMagnitude{}(largest[k], theirs);
+      });
+    }
+    __syncthreads();
+    return largest;
+  }
+
+  FUSED_NORM_DEVICE char* scale_at(uint32_t row, uint32_t block, uint32_t blocks) const {
+    return args_.blocks.scales + swizzled_row(row, blocks) + swizzled_block(block);
+  }
+
+  template <BlockFormat kFormat>
+  FUSED_NORM_DEVICE void store_scale(ptx::Word scale, uint32_t row, uint32_t block, bool on) const {
+    if constexpr (kFormat == BlockFormat::kFp8)
+      ptx::store_global<4>(args_.blocks.scales + (uint64_t{block} * args_.blocks.scale_stride + row) * 4, &scale, on);
+    else
+      ptx::store_global<1>(scale_at(row, block, blocks_in_row(kFormat)), &scale, on);
+  }
+
+  const ForwardArgs& args_;
+  const Layout& layout_;
+  const Tile& columns_;
+  float tensor_scale_ = 1;
+};
+
+}  // namespace fused_norm::cuda

@@ -1,0 +1,88 @@
+"""The fused calls of today's models, at their widths and in bf16, for counting what the CUDA kernels do."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from simulator import simulate
+from simulator.runtime import Launch
+
+import fused_norm
+
+SAMPLES = 2
+
+
+def rand(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+def chunks(modulation, count):
+    """Leaves that lie where the chunks of one projection would."""
+    return [chunk.detach().requires_grad_() for chunk in modulation.chunk(6, -1)[:count]]
+
+
+def gated(rows, width, weight_shape=None, is_slice=False, **options):
+    x, gate, weight = rand(rows, width), rand(rows, width), rand(*weight_shape or [width])
+    if is_slice:
+        gate = rand(rows, 2 * width + 384)[:, :width].detach().requires_grad_()
+    call = functools.partial(fused_norm.gated_rms_norm, x, gate, width, weight, round_before_weight=True, **options)
+    return call, [x, gate, weight]
+
+
+def per_head(rows, heads, width):
+    x, weight = rand(rows // heads, heads, width), rand(1, heads, width)
+    return functools.partial(fused_norm.layer_norm, x, width, weight), [x, weight]
+
+
+def with_addend(rows, width):
+    x, addend, weight = rand(rows, width), rand(rows, width), rand(width)
+    call = functools.partial(fused_norm.rms_norm, x, width, weight, addend=addend.detach(), zero_centered=True)
+    return call, [x, addend, weight]
+
+
+def adaln(rows, width, per_token=False, dtype=torch.bfloat16, has_multiplier=False):
+    x, residual = rand(SAMPLES, rows // SAMPLES, width), rand(SAMPLES, rows // SAMPLES, width)
+    modulation = rand(SAMPLES, rows // SAMPLES if per_token else 1, 6 * width, dtype=dtype)
+    shift, scale, multiplier = chunks(modulation, 3)
+    if not has_multiplier:
+        return functools.partial(fused_norm.layer_norm, x, width, scale, shift, zero_centered=True), [x, scale, shift]
+    call = functools.partial(
+        fused_norm.add_layer_norm, x, residual, width, scale, shift, multiplier=multiplier, zero_centered=True
+    )
+    return call, [x, residual, scale, shift, multiplier]
+
+
+class Model(NamedTuple):
+    make: object  # takes the rows, and returns the call and its operands
+    width: int
+    forward_bytes: int  # that must move for each element
+    backward_bytes: int
+
+
+def model(make, width, *bytes, **options):
+    return Model(functools.partial(make, width=width, **options), width, *bytes)
+
+
+WAN = {"per_token": True, "dtype": torch.float32}
+MODELS = {
+    "Qwen3-Next": model(gated, 128, 6, 10),
+    "Mamba2": model(gated, 5120, 6, 10, gate_first=True, is_slice=True),
+    "Mamba2, 8 groups": model(gated, 8192, 6, 10, gate_first=True, is_slice=True, group_size=1024),
+    "Cohere": model(per_head, 128, 4, 6, heads=2),
+    "Gemma3": model(with_addend, 5376, 6, 6),
+    "Flux": model(adaln, 3072, 4, 6),
+    "Flux, multiplier": model(adaln, 3072, 8, 12, has_multiplier=True),
+    "Wan": model(adaln, 5120, 12, 18, **WAN),
+    "Wan, multiplier": model(adaln, 5120, 20, 32, has_multiplier=True, **WAN),
+}
+
+
+@functools.cache
+def launches(name, rows, profile="sm_90", sm_count=1, persistent=True) -> dict[str, list[Launch]]:
+    call, operands = MODELS[name].make(rows)
+    with simulate(profile, sm_count=sm_count) as gpu:
+        outputs = call(persistent=persistent)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        forward = list(gpu.launches)
+        torch.autograd.grad(outputs, operands, [torch.randn_like(output) for output in outputs], allow_unused=True)
+    return {"forward": forward, "backward": gpu.launches[len(forward) :]}
