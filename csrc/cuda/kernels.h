@@ -32,7 +32,7 @@ Kernel fp8_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel block_scaled_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel lean_backward_kernel(const BackwardArgs& args, Needs needs);
 Kernel general_backward_kernel(const BackwardArgs& args, Needs needs);
-Kernel by_row_backward_kernel(const BackwardArgs& args, Needs needs);
+Kernel varying_backward_kernel(const BackwardArgs& args, Needs needs);
 Kernel fused_backward_kernel(const BackwardArgs& args, Needs needs);
 
 const void* finalize_kernel();

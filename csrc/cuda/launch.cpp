@@ -60,7 +60,7 @@ Kernel find_kernel(const ForwardArgs& args, Needs needs) {
 
 Kernel find_kernel(const BackwardArgs& args, Needs needs) {
   if (is_fused(args)) return fused_backward_kernel(args, needs);
-  return first_kernel(args, needs, {lean_backward_kernel, general_backward_kernel, by_row_backward_kernel});
+  return first_kernel(args, needs, {lean_backward_kernel, general_backward_kernel, varying_backward_kernel});
 }
 
 // The forward or the backward kernel, planned for one call.
@@ -115,7 +115,7 @@ class RowKernel {
     needs.relaunches = relaunches();
     needs.one_shot = !demand.backward && takes_one_shot(plan_, args, info, tuning_);
     kernel_ = find_kernel(args, needs);
-    if (!kernel_) {  // no loop has both FP8 output and parameters that vary by row
+    if (!kernel_) {  // no general loop has both FP8 output and parameters that vary
       needs.one_shot = true;
       kernel_ = find_kernel(args, needs);
     }

@@ -4,11 +4,14 @@
 
 namespace fused_norm::cuda {
 
+// A call with several sets has under 2**31 rows, so a loop with a 64-bit index leaves those to the others.
+template <typename Traits>
+constexpr bool kTakesSets = sizeof(typename Traits::Index) == 4;
+
 // A row of the loop of an instance with these traits.
 template <typename Traits>
 struct Position {
-  typename Traits::Index row;
-  typename Traits::Index in_segment;  // for a lean loop
+  typename Traits::Index row, in_segment;
   bool exists;
 };
 
@@ -17,37 +20,34 @@ struct Position {
 template <typename Traits>
 class RowLoop {
   using Index = typename Traits::Index;
-  // A 64-bit index counts the call's rows. A 32-bit one counts the segment's, so that it cannot wrap.
-  static constexpr bool kCountsAllRows = sizeof(Index) == 8;
 
  public:
   FUSED_NORM_DEVICE explicit RowLoop(const Layout& layout)
-      : segments_(layout.segments), segment_(blockIdx.x - segments_.share_of(blockIdx.x) * segments_.count) {
-    const Index origin = kCountsAllRows ? first_row() : 0, spacing = kCountsAllRows ? segments_.spacing : 1;
-    first_ = origin + static_cast<Index>(segments_.share_of(blockIdx.x)) * blockDim.y * spacing;
-    index_ = first_ + threadIdx.y * spacing;
-    step_ = layout.row_step * spacing;
-    end_ = origin + static_cast<Index>(segments_.rows) * spacing;
-  }
+      : segments_(layout.segments),
+        share_(kTakesSets<Traits> ? segments_.share_of(blockIdx.x) : blockIdx.x),
+        first_(static_cast<Index>(share_) * blockDim.y),
+        index_(first_ + threadIdx.y),
+        step_(layout.row_step) {}
 
-  FUSED_NORM_DEVICE uint32_t segment() const { return segment_; }
-  FUSED_NORM_DEVICE uint32_t first_row() const { return segment_ * segments_.pitch; }  // of the segment
+  FUSED_NORM_DEVICE uint32_t segment() const { return kTakesSets<Traits> ? blockIdx.x - share_ * segments_.count : 0; }
+  FUSED_NORM_DEVICE uint32_t first_row() const { return segment() * segments_.pitch; }  // of the segment
 
   FUSED_NORM_DEVICE Position<Traits> position(int iterations_ahead = 0) const {
     const Index index = index_ + iterations_ahead * step_;
-    return {kCountsAllRows ? index : index * segments_.spacing + first_row(), index, index < end_};
+    const Index row = kTakesSets<Traits> ? index * segments_.spacing + first_row() : index;
+    return {row, index, index < static_cast<Index>(segments_.rows)};
   }
 
   // Returns false when the block has no rows left.
   FUSED_NORM_DEVICE bool advance() {
     index_ += step_;
-    return (first_ += step_) < end_;
+    return (first_ += step_) < static_cast<Index>(segments_.rows);
   }
 
  private:
   const Segments& segments_;
-  uint32_t segment_;
-  Index first_, index_, step_, end_;
+  uint32_t share_;
+  Index first_, index_, step_;
 };
 
 // A thread's columns of one tensor, whose format is T.

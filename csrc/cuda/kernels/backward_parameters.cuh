@@ -49,10 +49,10 @@ class BackwardParameters {
   FUSED_NORM_DEVICE void stage_weight_and_bias(int64_t row, const Tile& tile) const {
     const bool from_output = runs<Traits::kFromOutput>(args_.from_output);
     ParameterLoad<Any, Tile> weight_load(args_.weight, tile), bias_load(args_.bias, tile);
-    weight_load.select(row, args_.sets);
+    if (kTakesSets<Traits>) weight_load.select(row, args_.sets);
     weight_load.start();
     if (from_output || has_bias()) {
-      bias_load.select(row, args_.sets);
+      if (kTakesSets<Traits>) bias_load.select(row, args_.sets);
       bias_load.start();
     }
     const Values weight = full_weight(weight_load.values(), args_);

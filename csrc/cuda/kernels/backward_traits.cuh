@@ -17,7 +17,7 @@ Kernel kernel_for(const BackwardArgs& args, Needs needs) {
       allows(Traits::kGateFirst, args.gate.data && args.gate.first) &&
       allows(Traits::kGateLast, args.gate.data && !args.gate.first) && allows(Traits::kGradGate, args.grad_gate.data) &&
       (Traits::kHasBias || !(args.bias.data || args.grad_bias.data)) &&
-      (Traits::kLoadsParameters || !needs.loads_parameters);
+      (Traits::kLoadsParameters || !needs.loads_parameters) && (kTakesSets<Traits> || args.sets.count == 1);
   const bool has_formats =
       has_format<typename Traits::Saved>(args.saved) && has_format<typename Traits::GradOutput>(args.grad_output) &&
       has_format<typename Traits::GradResidualOut>(args.grad_residual_out) &&

@@ -1,4 +1,4 @@
-// The instances with a multiplier, and those whose loop loads parameters that vary by row.
+// The instances with a multiplier, and the general ones for parameters that vary.
 #include "cuda/kernels/forward_traits.cuh"
 
 namespace fused_norm::cuda {

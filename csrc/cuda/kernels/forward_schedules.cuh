@@ -54,7 +54,7 @@ class Looping {
       if (threadIdx.y == 0) multiplier_slots().write(multiplier);
     }
     ParameterLoad<Any, Tile> weight(args_.weight, columns_), bias(args_.bias, columns_.only_if(threadIdx.y == 0));
-    if (launch_.parameters_vary) {
+    if (kTakesSets<Traits> && launch_.parameters_vary) {
       weight.select(ring_.first_row(), args_.sets);
       bias.select(ring_.first_row(), args_.sets);
     }

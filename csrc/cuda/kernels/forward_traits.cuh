@@ -29,6 +29,7 @@ Kernel kernel_for(const ForwardArgs& args, Needs needs) {
     return {reinterpret_cast<const void*>(forward<Traits, OneShot>)};
   }
   if ((!needs.simple_rows && !Traits::kGeneral) || (needs.loads_parameters && !Traits::kLoadsParameters)) return {};
+  if (args.sets.count > 1 && !kTakesSets<Traits>) return {};
   return {reinterpret_cast<const void*>(forward<Traits, Looping>), !Traits::kGeneral, Traits::kLoadsParameters};
 }
 

@@ -1,4 +1,4 @@
-// The instances for a weight or a bias that varies by row.
+// The instances for a weight or a bias that varies by row, or by set where no lean instance fits.
 #include "cuda/kernels/backward_traits.cuh"
 
 namespace fused_norm::cuda {
@@ -10,16 +10,15 @@ struct LeanByRowBackward : LeanBackward<Norm::kLayer, BFloat16, Absent, BFloat16
 };
 
 template <int kPack>
-struct GeneralByRowBackward : GeneralBackward<Norm::kLayer, kPack> {
+struct GeneralVaryingBackward : GeneralBackward<Norm::kLayer, kPack> {
   using Index = uint32_t;
-  static constexpr Stage kFromOutput = Stage::kNever;
   static constexpr Stage kMean = Stage::kIfAsked;
   static constexpr bool kLoadsParameters = true;
 };
 
-Kernel by_row_backward_kernel(const BackwardArgs& args, Needs needs) {
+Kernel varying_backward_kernel(const BackwardArgs& args, Needs needs) {
   const Kernel lean = choose<LeanByRowBackward>(args, needs);
-  return lean ? lean : choose_by_pack<GeneralByRowBackward>(args, needs);
+  return lean ? lean : choose_by_pack<GeneralVaryingBackward>(args, needs);
 }
 
 }  // namespace fused_norm::cuda
