@@ -10,7 +10,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 
 from backends import Backend
 from cases import BF16, NORMS, make_case
-from machine_code import count_instructions
+from machine_code import COPY_RATE, count_instructions, cycles
 from simulator import load_module, simulate
 from simulator.runtime import Launch
 
@@ -25,7 +25,8 @@ class Counts:
     shorter: list[Launch]
     longer: list[Launch]
     elements: int  # in those rows
-    tensors: int  # that the pass must move
+    element_bytes: float  # that the pass must move for each
+    architecture: str = "sm_90"
 
     def _added(self, counter):
         return sum(map(counter, self.longer)) - sum(map(counter, self.shorter))
@@ -39,7 +40,13 @@ class Counts:
     def sectors(self):
         """As a multiple of the compulsory ones."""
         sectors = self._added(lambda launch: launch.sectors_read + launch.sectors_written)
-        return 32 * sectors / (self.tensors * self.elements * BF16.itemsize)
+        return 32 * sectors / (self.element_bytes * self.elements)
+
+    @functools.cached_property
+    def load(self):
+        """The SM's own time by the model, over the time that memory allows it, on an H200 or a B200."""
+        added = self._added(lambda launch: cycles(launch, self.architecture))
+        return added * COPY_RATE[self.architecture] / (self.element_bytes * self.elements)
 
     @property
     def bank_conflicts(self):
@@ -78,7 +85,7 @@ def count(norm, name, width, add=False, persistent=True, profile="sm_90"):
         more *= load_module().get_tuning()["backward_tile"]
     longer = _call(norm, rows + more, width, add, persistent, profile)[name]
     assert longer[0].block == shorter[0].block and (longer[0].grid == shorter[0].grid) == persistent
-    return Counts(shorter, longer, more * width, tensors=4 if add else 3 if name == "backward" else 2)
+    return Counts(shorter, longer, more * width, element_bytes=8 if add else 6 if name == "backward" else 4)
 
 
 def print_table():

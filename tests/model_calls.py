@@ -1,10 +1,20 @@
-"""The fused calls of today's models, at their widths and in bf16, for counting what the CUDA kernels do."""
+"""The fused calls of today's models, at their widths and in bf16, for counting what the CUDA kernels do.
+
+Run it to print the tables of fusions in docs/performance.md.
+"""
 
 import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
+sys.path.append(str(Path(__file__).parent.parent))
+
 import torch
-from simulator import simulate
+from counts import PASSES, Counts
+from machine_code import latency
+from simulator import PROFILES, simulate
 from simulator.runtime import Launch
 
 import fused_norm
@@ -53,7 +63,7 @@ def adaln(rows, width, per_token=False, dtype=torch.bfloat16, has_multiplier=Fal
 
 
 class Model(NamedTuple):
-    make: object  # takes the rows, and returns the call and its operands
+    make: Callable  # takes the rows, and returns the call and its operands
     width: int
     forward_bytes: int  # that must move for each element
     backward_bytes: int
@@ -86,3 +96,64 @@ def launches(name, rows, profile="sm_90", sm_count=1, persistent=True) -> dict[s
         forward = list(gpu.launches)
         torch.autograd.grad(outputs, operands, [torch.randn_like(output) for output in outputs], allow_unused=True)
     return {"forward": forward, "backward": gpu.launches[len(forward) :]}
+
+
+def _row_counts(width):
+    """Enough to fill a card of one SM, and twice as many."""
+    rows = 48 * max(1, 4096 // width)
+    return rows, 2 * rows
+
+
+def count(name, direction):
+    model = MODELS[name]
+    rows = _row_counts(model.width)
+    moved = model.forward_bytes if direction == "forward" else model.backward_bytes
+    return Counts(*(launches(name, each)[direction] for each in rows), rows[0] * model.width, moved)
+
+
+# The card whose GEMMs take each format, and the bytes of an element with its share of a scale.
+FORMATS = {"fp8_1x128": ("sm_90", 1 + 4 / 128), "mxfp8": ("sm_100", 1 + 1 / 32), "nvfp4": ("sm_100", 1 / 2 + 1 / 16)}
+SERVING_SHAPES = [(32, 4096), (64, 7168)]
+
+
+def serving_launches(format, rows, width, profile, add=True, sm_count=1, persistent=True):
+    """Without a format, those of the plain fused add."""
+    x, residual, weight = (rand(*shape).detach() for shape in ([rows, width], [rows, width], [width]))
+    with simulate(profile, sm_count=sm_count) as gpu:
+        if format is None:
+            fused_norm.add_rms_norm(x, residual, width, weight, persistent=persistent)
+        else:
+            residual = residual if add else None
+            fused_norm.quantized_rms_norm(x, width, weight, format=format, residual=residual, persistent=persistent)
+    return gpu.launches
+
+
+def count_format(format, width, add=True):
+    (profile, stored), rows = FORMATS[format], _row_counts(width)
+    calls = (serving_launches(format, each, width, profile, add) for each in rows)
+    return Counts(*calls, rows[0] * width, stored + (6 if add else 2), profile)
+
+
+def latency_over_the_plain_add(format, rows, width):
+    profile, _ = FORMATS[format]
+    calls = [serving_launches(f, rows, width, profile, True, PROFILES[profile].sm_count, None) for f in (format, None)]
+    quantized, plain = (latency(launch, profile) for (launch,) in calls)
+    return quantized / plain
+
+
+def print_tables():
+    print("| Model | Width | Instructions | Sectors | H200 load |\n|---|---|---|---|---|")
+    for name, model in MODELS.items():
+        both = [count(name, direction) for direction in PASSES]
+        columns = {"instructions": ".1f", "sectors": ".3f", "load": ".0%"}
+        cells = [" / ".join(format(getattr(each, key), spec) for each in both) for key, spec in columns.items()]
+        print(f"| {name} | {model.width} | {' | '.join(cells)} |")
+    print("\n| Format | Load with the add | Load without | Latency over the plain add's |\n|---|---|---|---|")
+    for name in FORMATS:
+        loads = [[f"{count_format(name, width, add).load:.0%}" for _, width in SERVING_SHAPES] for add in (True, False)]
+        ratios = [f"{latency_over_the_plain_add(name, *shape):.2f}" for shape in SERVING_SHAPES]
+        print(f"| {name} | {' | '.join(' / '.join(pair) for pair in (*loads, ratios))} |")
+
+
+if __name__ == "__main__":
+    print_tables()

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from backends import Backend
+from block_formats import BLOCKS, assert_quantizes
 from cases import BF16, DTYPES, EPS, F16, F32, NORMS, assert_same_bits, function, make_case, short
 from fp8 import check_fp8
 from simulator import runtime, simulate
@@ -49,6 +50,19 @@ def test_every_fp8_mix(backend):
         check_fp8(make_case(backend, norm, (3, 1032), dtype, residual=residual))
 
 
+def check_fusions(backend, norm, dtype, persistent):
+    forms = [{"gate": dtype}, {"gate": dtype, "gate_first": True}, {"addend": dtype}]
+    for width in (72, 73):
+        per_row = {"weight": (3, width)}
+        for form in (*forms, per_row, *({"residual": dtype, "multiplier": True, **more} for more in ({}, per_row))):
+            make_case(backend, norm, (3, width), dtype, persistent=persistent, **form).check()
+    x = torch.randn(3, 512).to(dtype)
+    for format, residual in itertools.product(BLOCKS, (None, x)):
+        options = {"format": format, "residual": residual, "keep_output": True, "persistent": persistent}
+        result = function(norm, "quantized_{}_norm")(x, 512, **options)
+        assert_quantizes(format, result, result.output)
+
+
 @pytest.mark.parametrize("profile", ["sm_75", "sm_80", "sm_90"])  # one for each PTX target
 def test_every_compiled_kernel_is_launched_and_right(profile):
     simulated = Backend("cuda", "cpu")
@@ -64,6 +78,7 @@ def test_every_compiled_kernel_is_launched_and_right(profile):
                 check_fp8(case.but(bias=case.weight))
                 rounded = case.but(round_before_weight=True).run()["output"]
                 torch.testing.assert_close(rounded, case.check()["output"], rtol=2**-5, atol=2**-5)
+            check_fusions(simulated, norm, dtype, persistent)
     compiled = {symbol for symbol in runtime.kernel_symbols() if "fused_norm" in symbol}
     assert len(compiled) > 100
     assert {launch.symbol for launch in gpu.launches} == compiled

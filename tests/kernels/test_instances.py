@@ -1,5 +1,7 @@
 """Which compiled instance takes a call, and that the choice changes no bit."""
 
+import math
+
 import pytest
 import torch
 from backends import Backend
@@ -112,3 +114,63 @@ def test_few_rows_take_the_one_shot_kernel():
         assert "OneShot" in kernel(1) and "OneShot" in kernel(32) and "Looping" in kernel(33)
         with tuned(gpu.module, one_shot_threads=0):
             assert "Looping" in kernel(1)
+
+
+FUSIONS = {
+    "gate last": ("rms", {"gate": BF16, "round_before_weight": True}),
+    "gate first": ("rms", {"gate": BF16, "gate_first": True, "activation": "sigmoid"}),
+    "addend": ("rms", {"addend": BF16}),
+    "per head": ("rms", {"weight": (1, 9, 1152)}),
+    "AdaLN": ("layer", {"weight": (2, 1, 1152), "bias": (2, 1, 1152), "parameters": F32}),
+    "multiplier": ("layer", {"residual": BF16, "multiplier": (2, 1, 1152), "weight": (2, 1, 1152)}),
+    "LayerScale": ("rms", {"residual": BF16, "multiplier": True}),
+}
+
+
+def with_uneven_strides(tensor):
+    """The same values, in rows that are evenly spaced in no segment of the call."""
+    return torch.cat([tensor, tensor], 2)[:, :, : tensor.shape[2]]
+
+
+@pytest.mark.parametrize("fusion", FUSIONS)
+def test_usual_fusions_are_lean_and_the_general_instances_give_their_bits(fusion):
+    norm, options = FUSIONS[fusion]
+    options = {name: (*value[:2], 1, 1152) if isinstance(value, tuple) else value for name, value in options.items()}
+    case = make_case(SIMULATED, norm, (2, 9, 2, 1152), persistent=True, **options)
+    expected, kernels = launched(case)
+    assert all("Lean" in kernel for kernel in kernels)
+
+    strided = case.but(**{name: with_uneven_strides(getattr(case, name)) for name in ("input", "grad_output")})
+    if fusion == "per head":  # whose segments are those pairs of rows
+        strided = case.but(**{name: with_two_strides(getattr(case, name)) for name in ("input", "grad_output")})
+    results, kernels = launched(strided)
+    assert all("General" in kernel for kernel in kernels)
+    assert_same_results(results, expected)
+
+
+def test_a_slice_of_each_sample_is_lean():
+    """Flux cuts the image's tokens from a joint sequence."""
+    case = make_case(SIMULATED, "layer", (3, 10, 768), weight=(3, 1, 768), bias=(3, 1, 768), persistent=True)
+    results, kernels = launched(case.but(input=with_two_strides(case.input)))
+    assert all("Lean" in kernel for kernel in kernels)
+    assert_same_results(results, launched(case)[0])
+
+
+@pytest.mark.parametrize("profile", ["sm_75", "sm_86"])
+def test_a_multiplier_changes_no_slice_where_shared_memory_is_short(profile):
+    """It is then loaded for each row, and the output still has the bits of the plain norm of the sum."""
+    case = make_case(SIMULATED, "layer", (2, 2, 12288), residual=BF16, multiplier=(2, 1, 12288), persistent=True)
+    with simulate(profile, sm_count=1) as gpu:
+        results = case.check()
+        plain = case.but(input=results["residual_out"], residual=None, multiplier=None).forward()
+    assert "General" in gpu.launches[0].kernel and gpu.launches[0].grid[1] == 1
+    assert_same_bits(results["output"], plain["output"])
+
+
+@pytest.mark.parametrize("samples", [2, 3, 5, 7, 13])
+def test_segments_keep_most_of_the_card_busy(samples):
+    case = make_case(SIMULATED, "layer", (samples, 64, 1024), weight=(samples, 1, 1024), persistent=True)
+    with simulate("sm_90", sm_count=2) as gpu:
+        case.check()
+    blocks, resident = gpu.launches[0].grid[0], 2 * gpu.launches[0].blocks_per_sm
+    assert blocks % samples == 0 and blocks / (math.ceil(blocks / resident) * resident) >= 0.75

@@ -9,10 +9,12 @@ import pytest
 from cases import BF16, F16, F32, NORMS, short, tuned
 from counts import PASSES, launches
 from machine_code import Instruction, cuobjdump, disassemble, walk
+from model_calls import serving_launches
 from simulator import architectures, load_module
 
 KERNELS, FP8_KERNELS = 131, 20
 BITS = {"Absent": 0, "Float8": 8, "Half": 16, "BFloat16": 16, "Float": 32}
+PLAIN_LEAN = r"Lean(Forward|Backward)<"
 GLOBAL_ACCESSES = ("LDG", "LDGSTS", "STG", "LD", "ST", "ATOMG", "REDG")
 LATER_CARDS = [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("sm_100", "sm_120")]
 
@@ -76,7 +78,7 @@ def test_nothing_spills(architecture):
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", *LATER_CARDS])
 def test_each_pack_moves_in_one_access(architecture):
     """A pack of 8 moves 128 bits, or 64 of FP8. Beside an fp32 tensor packs are of 4, so a 16-bit one moves 64."""
-    for kernel in matching(architecture, "Lean"):
+    for kernel in matching(architecture, PLAIN_LEAN):
         input, sum, output, *parameter = (bits * kernel.pack for bits in kernel.formats)
         if "backward" in kernel.name:  # the parameters' partial sums are fp32
             loaded, stored, scalars = {sum or input, output}, {input, sum, 128}, 0
@@ -128,14 +130,21 @@ def test_finalize_has_all_its_loads_in_flight_together(architecture):
 
 @pytest.mark.parametrize("architecture", ["sm_89", "sm_90", *LATER_CARDS])
 def test_fp8_is_converted_in_hardware(architecture):
-    for kernel in matching(architecture, "Float8"):
+    for kernel in matching(architecture, "Float8|Block"):
         assert any("E4M3" in conversion.modifiers for conversion in kernel.having("F2FP")), kernel.name
+
+
+@pytest.mark.parametrize("architecture", ["sm_100", "sm_120"])
+def test_fp4_is_converted_in_hardware_on_blackwell(architecture):
+    require(architecture)
+    launch = serving_launches("nvfp4", 1, 4096, architecture)[0]
+    assert any("E2M1" in step.modifiers for step in disassemble(architecture, launch.symbol)[launch.symbol])
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", *LATER_CARDS])
 def test_one_shot_kernels_load_the_weight_before_they_use_the_input(architecture):
     """Otherwise a call makes a second round trip to memory. A thread loads four packs of each 16-bit tensor."""
-    for kernel in matching(architecture, r"Lean.*OneShot"):
+    for kernel in matching(architecture, r"LeanForward<.*OneShot"):
         if 32 in kernel.formats:
             continue
         in_flight, loads = set(), 0

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import simulator
 
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@(\S+) )?([A-Z][\w.]*) *(.*?) *;")
+_INSTRUCTION = re.compile(
+    r"/\*([0-9a-f]{4,})\*/\s+(?:@(\S+) )?([A-Z][\w.]*) *(.*?) *;(?: */\* \w+ \*/\s+/\* (\w+) \*/)?"
+)
 _INSTRUCTION_BYTES = 16
 
 
@@ -21,6 +23,7 @@ class Instruction(NamedTuple):
     opcode: str
     modifiers: tuple[str, ...]
     operands: tuple[str, ...]
+    control: int = 0  # the bits in which ptxas schedules it; see timing.py
 
     @property
     def target(self) -> int:
@@ -44,10 +47,11 @@ def cuobjdump(architecture: str, *options: str) -> str:
 def parse(text: str) -> list[Instruction]:
     """One kernel's listing."""
     code = []
-    for address, guard, name, operands in _INSTRUCTION.findall(text.replace(".reuse", "")):
+    for address, guard, name, operands, high_word in _INSTRUCTION.findall(text.replace(".reuse", "")):
         opcode, *modifiers = name.split(".")
         index = int(address, 16) // _INSTRUCTION_BYTES
-        code.append(Instruction(index, guard, opcode, tuple(modifiers), tuple(re.findall(r"[^,\s]+", operands))))
+        operands, control = tuple(re.findall(r"[^,\s]+", operands)), int(high_word or "0", 16) >> 41
+        code.append(Instruction(index, guard, opcode, tuple(modifiers), operands, control))
     return code
 
 

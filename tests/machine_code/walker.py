@@ -1,4 +1,4 @@
-"""Follows a simulated launch through its sm_90 machine code, as one thread would.
+"""Follows a simulated launch through its sm_90 or sm_100 machine code, as one thread would.
 
 The kernels branch only on the launch's parameters and the thread's position, so it computes integers and predicates
 exactly, and treats floats and loaded data as unknown. It takes a warp's path to be that of its first lane.
@@ -18,7 +18,8 @@ from simulator.runtime import Launch
 from .integers import SEMANTICS, WORD, set_bits
 from .listing import Instruction, disassemble
 
-_PARAMETERS, _IN_CLUSTER = 0x210, 0x140  # offsets in constant bank 0, which starts with blockDim and gridDim
+# Offsets in constant bank 0: of the launch's parameters, and of blockDim and gridDim.
+_OFFSETS, _IN_CLUSTER = {"sm_90": (0x210, 0), "sm_100": (0x380, 0x360)}, 0x140
 _FIXED = {"RZ": 0, "URZ": 0, "SRZ": 0, "PT": True, "UPT": True}
 _PREDICATE, _REGISTER = re.compile(r"U?P[0-6T]"), re.compile(r"(U?R)(\d+)")
 _CONSTANT = re.compile(r"c\[0x0\]\[([\w+]+)\](?::(\d))?")  # `_decode` adds the size of a narrow load, after a colon
@@ -28,6 +29,12 @@ _LONGEST_PATH = 10**6
 
 class UnknownBranch(Exception):
     """The path depends on a value that the walker does not know."""
+
+
+class Step(NamedTuple):
+    instruction: Instruction
+    is_on: bool  # by its predicate; one that depends on data counts as true
+    is_taken: bool
 
 
 class _Values(dict):
@@ -85,7 +92,7 @@ def _split_operands(opcode: str, operands: list[str]) -> tuple[list[str], list[s
 
 
 def _decode(instruction: Instruction) -> _Effect:
-    opcode, modifiers = instruction.opcode.removeprefix("U"), instruction.modifiers
+    opcode, modifiers = instruction.opcode.removeprefix("U").replace("LDCU", "LDC"), instruction.modifiers
     destinations, sources = _split_operands(opcode, list(instruction.operands))
     compute = SEMANTICS.get(f"MUFU.{modifiers[0]}" if opcode == "MUFU" else opcode)
     is_pair = {"64", "WIDE"} & {*modifiers} or (opcode == "CS2R" and "32" not in modifiers)
@@ -120,15 +127,15 @@ class Kernel:
     def __init__(self, code: list[Instruction]) -> None:
         self._code, self._effects = code, [_decode(instruction) for instruction in code]
 
-    def walk(self, bank: bytes, special_registers: dict[str, int]) -> list[Instruction]:
+    def walk(self, bank: bytes, special_registers: dict[str, int]) -> list[Step]:
         values, path, index = _Values(bank, special_registers), [], 0
         for _ in range(_LONGEST_PATH):
             instruction, effect = self._code[index], self._effects[index]
-            path.append(instruction)
+            is_taken = instruction.opcode in ("BRA", "BRX", "CALL", "EXIT") and self._is_taken(instruction, values)
+            guard = instruction.guard
+            path.append(Step(instruction, values.get(guard.lstrip("!"), "!" not in guard) != ("!" in guard), is_taken))
             index += 1
-            if instruction.opcode in ("BRA", "BRX", "CALL", "EXIT"):
-                if not self._is_taken(instruction, values):
-                    continue
+            if is_taken:
                 if instruction.opcode == "EXIT":
                     return path
                 if instruction.opcode != "BRA":
@@ -185,23 +192,30 @@ def _execute_bitwise(instruction: Instruction, effect: _Effect, values: _Values)
 
 
 @functools.cache
-def _kernel(symbol: str) -> Kernel:
-    return Kernel(disassemble("sm_90", symbol)[symbol])
+def _kernel(symbol: str, architecture: str) -> Kernel:
+    return Kernel(disassemble(architecture, symbol)[symbol])
 
 
-def walk(launch: Launch, block: tuple[int, ...] = (0, 0, 0), thread: int = 0) -> list[Instruction]:
+def trace(
+    launch: Launch, block: tuple[int, ...] = (0, 0, 0), thread: int = 0, architecture: str = "sm_90"
+) -> list[Step]:
     """The instructions that one thread reaches, in order, whether they are predicated off or not."""
-    bank = bytearray(_PARAMETERS) + bytes.fromhex(launch.parameters)
-    struct.pack_into("6I", bank, 0, *launch.block, *launch.grid)
+    parameters, dimensions = _OFFSETS[architecture]
+    bank = bytearray(parameters) + bytes.fromhex(launch.parameters)
+    struct.pack_into("6I", bank, dimensions, *launch.block, *launch.grid)
     bank[_IN_CLUSTER] = math.prod(launch.cluster) > 1
     x, y, _ = launch.block
     position = {"SR_TID.X": thread % x, "SR_TID.Y": thread // x % y, "SR_TID.Z": thread // (x * y)}
     position["SR_CgaCtaId"] = block[1] % launch.cluster[1]  # the kernels' clusters lie along y
     position |= {f"SR_CTAID.{axis}": index for axis, index in zip("XYZ", block, strict=True)}
-    return _kernel(launch.symbol).walk(bytes(bank), position)
+    return _kernel(launch.symbol, architecture).walk(bytes(bank), position)
+
+
+def walk(launch: Launch, block: tuple[int, ...] = (0, 0, 0), thread: int = 0) -> list[Instruction]:
+    return [step.instruction for step in trace(launch, block, thread)]
 
 
 def count_instructions(launch: Launch) -> int:
     """What all the warps of the launch issue."""
     blocks, first_lanes = itertools.product(*map(range, launch.grid)), range(0, math.prod(launch.block), 32)
-    return sum(len(walk(launch, block, lane)) for block, lane in itertools.product(blocks, first_lanes))
+    return sum(len(trace(launch, block, lane)) for block, lane in itertools.product(blocks, first_lanes))

@@ -84,3 +84,13 @@ def test_fp8_kernels_get_code_for_sm_89_wherever_it_would_run_that_of_sm_80():
     assert gencode_flags([80], fp8=True) == [*gencode_flags([80]), ada]
     assert gencode_flags([89], fp8=True) == ["-gencode=arch=compute_80,code=[compute_80]", ada]
     assert gencode_flags([75, 90], fp8=True) == gencode_flags([75, 90])
+
+
+def test_fp4_takes_each_blackwell_family_and_keeps_the_ptx_for_other_cards():
+    assert gencode_flags([90, 100, 120], fp4=True) == [
+        *gencode_flags([90]),
+        "-gencode=arch=compute_100f,code=sm_100f",
+        "-gencode=arch=compute_120f,code=sm_120f",
+    ]
+    assert gencode_flags([103], fp4=True)[0] == "-gencode=arch=compute_90,code=[compute_90]"
+    assert gencode_flags([75, 90], fp4=True) == gencode_flags([75, 90])

@@ -128,8 +128,9 @@ bool Decoder::take_any(std::initializer_list<Name> modifiers) {
 }
 
 Name Decoder::take_type() {
-  static constexpr Name kTypes[] = {"f32", "b32", "u32",  "s32",   "b64",    "u64",    "s64", "pred", "b16", "u16",
-                                    "s16", "f16", "bf16", "f16x2", "bf16x2", "e4m3x2", "f64", "b8",   "u8",  "s8"};
+  static constexpr Name kTypes[] = {"f32",    "b32",    "u32",    "s32", "b64", "u64",  "s64",
+                                    "pred",   "b16",    "u16",    "s16", "f16", "bf16", "f16x2",
+                                    "bf16x2", "e4m3x2", "e2m1x2", "f64", "b8",  "u8",   "s8"};
   const auto it = std::find_first_of(modifiers_.begin(), modifiers_.end(), std::begin(kTypes), std::end(kTypes));
   if (it == modifiers_.end()) return "";
   const Name found = *it;

@@ -82,4 +82,13 @@ struct E4M3 {
   }
 };
 
+// Likewise. It has no NaN, which becomes the largest positive number.
+struct E2M1 {
+  static constexpr u32 kLargest = 7;
+  static u32 encode(float v) {
+    const u32 magnitude = std::min(round_magnitude<1, 1>(bits_of(v) & ~kSignBit), kLargest);
+    return v != v ? kLargest : magnitude | (bits_of(v) & kSignBit) >> 28;
+  }
+};
+
 }  // namespace simulator

@@ -142,7 +142,7 @@ void decode_float(Decoder& d) {
   if (d.is("abs")) emit<F, F>(d, [](float a) { return std::fabs(a); });
   if (d.is("copysign")) emit<F, F, F>(d, [](float a, float b) { return std::copysign(b, a); });
   if (d.is("rcp")) emit<F, F>(d, [](float a) { return 1 / a; });
-  if (d.is("ex2")) emit<F, F>(d, [](float a) { return std::exp2(a); });
+  if (d.is("ex2")) emit<F, F>(d, [](float a) { return std::exp2(double(a)); });
   if (d.is("sqrt")) emit<F, F>(d, [](float a) { return std::sqrt(a); });
   if (d.is("rsqrt")) emit<F, F>(d, [](float a) { return 1 / std::sqrt(double(a)); });
   if (d.take("NaN")) {

@@ -39,6 +39,7 @@ void decode_from_f32(Decoder& d, Name to) {
     if (to == "f16x2") emit_pair<F16, 16>(d);
     if (to == "bf16x2") emit_pair<BF16, 16>(d);
     if (to == "e4m3x2" && d.take("satfinite")) emit_pair<E4M3, 8>(d);
+    if (to == "e2m1x2" && d.take("satfinite")) emit_pair<E2M1, 4>(d);
   }
 }
 

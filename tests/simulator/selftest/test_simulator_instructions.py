@@ -80,6 +80,7 @@ FLOAT = {
     "div.rn.f32 %r0, %r1, %r2": lambda a, b: a / b,
     "rcp.rn.f32 %r0, %r1": lambda a, b: 1 / a,
     "rsqrt.approx.f32 %r0, %r1": lambda a, b: (1 / a.double().sqrt()).float(),
+    "ex2.approx.ftz.f32 %r0, %r1": lambda a, b: flush(flush(a).double().exp2().float()),
     "max.f32 %r0, %r1, 0f3F800000": lambda a, b: torch.where(a > 1, a, 1),
     "min.f32 %r0, 0f3F800000, %r1": lambda a, b: torch.where(a < 1, a, 1),
     "max.NaN.f32 %r0, %r1, 0f3F800000": lambda a, b: torch.maximum(a, torch.ones_like(a)),
