@@ -115,7 +115,7 @@ class RowKernel {
     needs.relaunches = relaunches();
     needs.one_shot = !demand.backward && takes_one_shot(plan_, args, info, tuning_);
     kernel_ = find_kernel(args, needs);
-    if (!kernel_) {  // no general loop has both FP8 output and parameters that vary
+    if (!kernel_) {  // no general loop has both quantized output and parameters that vary
       needs.one_shot = true;
       kernel_ = find_kernel(args, needs);
     }

@@ -59,13 +59,11 @@ class BlockStage {
   using Maxima = Floats<Tile::kPacks>;
 
  public:
-  // Starts to load the tensor's scale, if the call gives one.
+  // A lean instance starts to load the tensor's scale here. A general one has no register to keep it in.
   FUSED_NORM_DEVICE BlockStage(const ForwardLaunch& launch, const Tile& columns)
       : args_(launch.args), layout_(launch.layout), columns_(columns) {
-    const float* const given = args_.blocks.tensor_scale;
-    if constexpr (Traits::kBlockScaled)
-      if (format() == BlockFormat::kNvFp4)
-        ptx::load_global<4>(&tensor_scale_, reinterpret_cast<const char*>(given), given != nullptr);
+    if constexpr (Traits::kBlockScaled && !Traits::kGeneral)
+      if (format() == BlockFormat::kNvFp4) tensor_scale_ = load_tensor_scale();
   }
 
   // For a row beyond the call's. The swizzle has those up to a multiple of kSwizzleRows.
@@ -112,10 +110,12 @@ class BlockStage {
   template <BlockFormat kFormat, int kCount>
   FUSED_NORM_DEVICE void store_as(Values y, const Floats<kCount>& largest, const Tile& tile, uint32_t row) const {
     constexpr uint32_t kWidth = block_width(kFormat), kSharers = Tile::kPacks / kCount;
-    const Divisor tensor_scale = divisor_of_tensor_scale();
+    const float given = Traits::kGeneral && kFormat == BlockFormat::kNvFp4 ? load_tensor_scale() : tensor_scale_;
+    const Divisor tensor_scale{given, Divisor{given, ptx::approximate_inverse(given)}.divide(1.f)};
+    const uint32_t first = fresh(columns_.column(0));
     unrolled<kCount>([&](int i) {
       const BlockScale scale = block_scale<kFormat>(largest[i], args_.blocks.power_of_two, tensor_scale);
-      const uint32_t own = i * kSharers + threadIdx.x % kSharers, column = columns_.column(own);
+      const uint32_t own = i * kSharers + threadIdx.x % kSharers, column = first + own * blockDim.x * Tile::kPack;
       const bool is_first_copy = kSharers * Tile::kPack == kWidth || column % kWidth < kSharers * Tile::kPack;
       store_scale<kFormat>(scale.stored, row, column / kWidth, tile.has(own) && is_first_copy);
       unrolled<kSharers>([&](int lane) {
@@ -129,12 +129,20 @@ class BlockStage {
         store_scale<kFormat>(0.f, row, block, true);
     }
     using Value = std::conditional_t<kFormat == BlockFormat::kNvFp4, Float4, Float8>;
-    char* const first = args_.blocks.values + columns_.template offset<Value>({});
-    tile.template store<Value>(ptx::advance(first, row, bytes_in<Value>(args_.width)), {}, y);
+    char* const values = args_.blocks.values + bytes_in<Value>(first);
+    tile.template store<Value>(ptx::advance(values, row, bytes_in<Value>(args_.width)), {}, y);
   }
 
-  FUSED_NORM_DEVICE Divisor divisor_of_tensor_scale() const {
-    return {tensor_scale_, Divisor{tensor_scale_, ptx::approximate_inverse(tensor_scale_)}.divide(1.f)};
+  // A general instance has no registers for the offsets that nvcc would otherwise work out before the loop.
+  static FUSED_NORM_DEVICE uint32_t fresh(uint32_t value) {
+    return Traits::kGeneral ? ptx::keep_in_register(value) : value;
+  }
+
+  FUSED_NORM_DEVICE float load_tensor_scale() const {
+    const float* const given = args_.blocks.tensor_scale;
+    float scale = 1;
+    ptx::load_global<4>(&scale, reinterpret_cast<const char*>(given), given != nullptr);
+    return scale;
   }
 
   // Turns the packs' maxima into those of their blocks, which span kLanes lanes. While a lane has several, it gives
@@ -164,16 +172,17 @@ class BlockStage {
     const int lanes = min(packs, layout_.subwarp_lanes);
     largest = fold_lanes(largest, lanes, MaxMagnitude{});
     if (lanes == packs) return largest;
-    const auto entry = [&](uint32_t pack) {
-      return dynamic_shared() + layout_.table_offset + (threadIdx.y * blockDim.x * Tile::kPacks + pack) * 4;
+    const uint32_t thread = fresh(threadIdx.x), row_start = threadIdx.y * blockDim.x * Tile::kPacks;
+    const auto entry = [&](int k, int distance) {
+      return dynamic_shared() + layout_.table_offset + (row_start + ((thread + k * blockDim.x) ^ distance)) * 4;
     };
-    unrolled<Tile::kPacks>([&](int k) { ptx::store_shared<4>(entry(k * blockDim.x + threadIdx.x), &largest[k]); });
+    unrolled<Tile::kPacks>([&](int k) { ptx::store_shared<4>(entry(k, 0), &largest[k]); });
     __syncthreads();
 #pragma unroll 1
     for (int distance = lanes; distance < packs; distance += lanes) {
       unrolled<Tile::kPacks>([&](int k) {
         float theirs = 0;
-        if (columns_.has(k)) ptx::load_shared<4>(&theirs, entry((k * blockDim.x + threadIdx.x) ^ distance));
+        if (columns_.has(k)) ptx::load_shared<4>(&theirs, entry(k, distance));
         largest[k] = MaxMagnitude{}(largest[k], theirs);
       });
     }

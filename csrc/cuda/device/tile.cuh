@@ -144,21 +144,21 @@ class Tile {
       spaced_by(kWarp, false);
   }
 
-  static FUSED_NORM_DEVICE uint32_t lane() { return thread_in_block() % kWarp; }
+  static FUSED_NORM_DEVICE bool is_odd_lane() { return thread_in_block() % 2; }
 
   template <typename Use>
   FUSED_NORM_DEVICE void for_each_shared_access(char* first, Use use) const {
     unrolled<2>([&](int owner) {
-      const uint32_t source = (lane() & ~1u) + owner, packs = __shfl_sync(~0u, packs_, source);
-      char* const half = reinterpret_cast<char*>(__shfl_sync(~0u, reinterpret_cast<uintptr_t>(first), source)) +
-                         lane() % 2 * kAccessBytes;
+      const uint32_t packs = __shfl_sync(~0u, packs_, owner, 2);
+      char* const half = reinterpret_cast<char*>(__shfl_sync(~0u, reinterpret_cast<uintptr_t>(first), owner, 2)) +
+                         is_odd_lane() * kAccessBytes;
       unrolled<kElements / 8>([&](uint32_t k) { use(8 * k + 4 * owner, pack_address<Float>(half, k), k < packs); });
     });
   }
 
   // The even lane's upper half of each pack for the odd lane's lower half.
   static FUSED_NORM_DEVICE void trade_halves(Values& x) {
-    const bool odd = lane() % 2;
+    const bool odd = is_odd_lane();
     unrolled<kElements / 2>([&](int i) {
       const int lower = i / 4 * 8 + i % 4, upper = lower + 4;
       const float theirs = ptx::shuffle_xor(odd ? x[lower] : x[upper], 1);

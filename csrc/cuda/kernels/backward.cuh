@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
   using Gradient = ParameterGradient<Tile, Traits::kLoadsParameters>;
   constexpr bool kLayer = Traits::kMean != Stage::kNever;
   constexpr bool kReadsInputLate = Traits::kGradMultiplier != Stage::kNever;
+  constexpr bool kIsShortOfRegisters = Traits::kGeneral && Traits::kLoadsParameters;
   const auto each = [](auto use) { unrolled<Tile::kElements>(use); };
   const BackwardArgs& args = launch.args;
   const Layout& layout = launch.layout;
@@ -91,7 +92,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
     const Tile tile = columns.only_if(position.exists);
     const Tile stored = tile.only_if(!Traits::kGeneral || layout.last_launch);
     const auto statistics = upcoming;
-    upcoming = load_statistics(ring.position(1));
+    if (!kIsShortOfRegisters) upcoming = load_statistics(ring.position(1));
 
     // Find xhat again. A gate that comes first leaves the derivatives of its product by the input and by the gate.
     ring.wait();
@@ -142,6 +143,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
       each([&](int i) { dx[i] = fmaf(dx[i], statistics.rstd, incoming[i]); });
     }
     kReadsInputLate ? fetch_early(ring.next()) : ring.refill(fetch_early);
+    if (kIsShortOfRegisters) upcoming = load_statistics(ring.position(1));
 
     if (Traits::kGeneral && !launch.needs_row_gradient) continue;
     sums = reducer.fold_subwarp(sums);

@@ -14,7 +14,7 @@ template <int kPack>
 struct GeneralBlockForward : GeneralForward<Norm::kLayer, kPack> {
   using Index = uint32_t;
   static constexpr Stage kMean = Stage::kIfAsked, kBias = Stage::kIfAsked, kDropout = Stage::kNever;
-  static constexpr bool kBlockScaled = true, kLoadsParameters = true;
+  static constexpr bool kBlockScaled = true;
 };
 
 template <BlockFormat kFormat>
