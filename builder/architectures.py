@@ -73,7 +73,7 @@ def gencode_flags(architectures: list[int], *, fp8: bool = False, fp4: bool = Fa
     """With `fp8`, sm_89 gets code of its own, since the sm_80 code that it would run converts in software.
 
     With `fp4`, sm_100 and later get the code of their family, such as sm_100f, which alone has that conversion. It
-    runs on the same cards as the plain code: those of the same major version and no lower minor one.
+    also runs on the family's later cards, such as sm_103, and the PTX of compute_90 still serves every other.
     """
     targets: tuple[int, ...] = PTX_TARGETS
     if fp8 and any(80 <= number <= _FIRST_WITH_FP8 for number in architectures):

@@ -46,7 +46,7 @@ def per_head(rows, heads, width):
 
 def with_addend(rows, width):
     x, addend, weight = rand(rows, width), rand(rows, width), rand(width)
-    call = functools.partial(fused_norm.rms_norm, x, width, weight, addend=addend.detach(), zero_centered=True)
+    call = functools.partial(fused_norm.rms_norm, x, width, weight, addend=addend.detach())
     return call, [x, addend, weight]
 
 
@@ -79,7 +79,7 @@ MODELS = {
     "Mamba2": model(gated, 5120, 6, 10, gate_first=True, is_slice=True),
     "Mamba2, 8 groups": model(gated, 8192, 6, 10, gate_first=True, is_slice=True, group_size=1024),
     "Cohere": model(per_head, 128, 4, 6, heads=2),
-    "Gemma3": model(with_addend, 5376, 6, 6),
+    "OLMo2": model(with_addend, 4096, 6, 6),
     "Flux": model(adaln, 3072, 4, 6),
     "Flux, multiplier": model(adaln, 3072, 8, 12, has_multiplier=True),
     "Wan": model(adaln, 5120, 12, 18, **WAN),

@@ -187,6 +187,7 @@ void check_form(const ForwardArgs& args) {
   if (fp8 && args.round_before_weight) refuse("output", "is FP8, which does not support round_before_weight");
   if ((fp8 || args.blocks.values) && (args.dropout.seed || args.multiplier.data || args.gate.data || args.addend.data))
     refuse("a quantized result", "goes with no dropout, multiplier, gate or addend");
+  if (args.blocks.values && args.rstd) refuse("statistics", "does not go with block-scaled output");
   if (args.blocks.values && args.output.data && args.output.dtype != args.norm_dtype)
     refuse("output", "does not have norm_dtype");
 }

@@ -20,10 +20,10 @@ int bytes_per_column(std::initializer_list<const Rows*> tensors) {
 
 // The elements that fill one access of the widest dtype, or fewer if they do not divide the width. Taking a smaller
 // pack for a misaligned tensor would let an address change the bits, so that is refused and the caller copies it.
-int choose_pack(int width, Tensors tensors, std::initializer_list<const Parameter*> parameters) {
+int choose_pack(int width, bool has_fp32, Tensors tensors, std::initializer_list<const Parameter*> parameters) {
   const auto is_fp32 = [](const Rows* rows) { return rows->data && rows->dtype == DType::kFloat32; };
   if (width % 4) return 1;
-  const int pack = width % 8 || std::any_of(tensors.begin(), tensors.end(), is_fp32) ? 4 : 8;
+  const int pack = width % 8 || has_fp32 || std::any_of(tensors.begin(), tensors.end(), is_fp32) ? 4 : 8;
   const auto require_aligned = [&](const Rows& rows) {
     const int access = std::min(kAccessBytes, pack * bits_of(rows.dtype) / 8);
     if ((reinterpret_cast<uintptr_t>(rows.data) | rows.stride | rows.jump) & (access - 1))
@@ -55,6 +55,7 @@ Kernel find_kernel(const ForwardArgs& args, Needs needs) {
   if (args.blocks.values) return block_scaled_forward_kernel(args, needs);
   if (args.output.dtype == DType::kFloat8) return fp8_forward_kernel(args, needs);
   const auto lean = args.residual_out.data ? add_forward_kernel : plain_forward_kernel;
+  // The gated instances come last: they would take a plain call too, and load a second operand that it lacks.
   return first_kernel(args, needs, {lean, general_forward_kernel, modulated_forward_kernel, gated_forward_kernel});
 }
 
@@ -149,7 +150,9 @@ ColumnSum column_sum(const Parameter& gradient, const Problem& problem, const Ge
   if (!gradient.data || gradient.by_row()) return {};
   const int64_t sets = gradient.varies == Varies::kBySet ? problem.sets.count : 1;
   const int64_t rows = backward.blocks_x / sets * (gradient.is_scalar ? backward.threads_y : 1);
-  return {nullptr, sets * (gradient.is_scalar ? 1 : problem.width), rows, gradient.dtype, gradient.data};
+  const int64_t columns = sets * (gradient.is_scalar ? 1 : problem.width);
+  if (columns > UINT32_MAX) throw Refusal("a parameter that rows share must have under 2**32 elements");
+  return {nullptr, static_cast<uint32_t>(columns), static_cast<uint32_t>(rows), gradient.dtype, gradient.data};
 }
 
 void finalize(const FinalizeLaunch& all, const Device& device, uintptr_t stream, const Tuning& tuning) {
@@ -158,8 +161,8 @@ void finalize(const FinalizeLaunch& all, const Device& device, uintptr_t stream,
   int64_t rows = 1, columns = 0;
   for (const ColumnSum& sum : all.sums) {
     if (sum.result) launch.sums[count++] = sum;
-    rows = std::max(rows, sum.rows);
-    columns = std::max(columns, sum.columns);
+    rows = std::max<int64_t>(rows, sum.rows);
+    columns = std::max<int64_t>(columns, sum.columns);
   }
   if (count == 0) return;
   const int block_rows = static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(rows, kFinalizeLoads), kFinalizeRows));
@@ -182,7 +185,9 @@ int64_t run(const ForwardArgs& given, Workspace workspace, int ordinal, uintptr_
   ForwardLaunch launch{given, {}, second, stages_bias(given), parameters_vary};
   ForwardArgs& args = launch.args;
   const Tensors tensors = {&args.input, &launch.second, &args.output, &args.residual_out};
-  const int pack = choose_pack(args.width, tensors, {&args.weight, &args.bias, &args.multiplier});
+  // Block-scaled output has the packs of the output that it quantizes, whether that is stored or not.
+  const bool quantizes_fp32 = args.blocks.values && args.norm_dtype == DType::kFloat32;
+  const int pack = choose_pack(args.width, quantizes_fp32, tensors, {&args.weight, &args.bias, &args.multiplier});
   // Room is kept for a residual even without one, so that the fused and the unfused add share slices and so bits.
   const int streamed = bytes_per_column({&args.input, &second});
   const int reserved = std::max(
@@ -224,7 +229,7 @@ int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr
   const Tensors tensors = {&args.grad_output, &args.grad_residual_out, &args.saved,         &args.gate,
                            &args.input,       &args.grad_input,        &args.grad_residual, &args.grad_gate};
   const int pack = choose_pack(
-      args.width, tensors,
+      args.width, false, tensors,
       {&args.weight, &args.bias, &args.multiplier, &args.grad_weight, &args.grad_bias, &args.grad_multiplier});
   // Room is kept for the input of a multiplier, so that the slices do not depend on whether its gradient is wanted.
   const int always_streamed = bytes_per_column({&args.grad_output, &args.saved, &args.grad_residual_out, &args.gate});
@@ -233,8 +238,8 @@ int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr
   const int parameters = args.bias.data || args.multiplier.data ? 2 : 1;
   const Demand demand{pack, is_fused(args) ? kFusedBackwardElements : kBackwardElements, parameters, streamed, reserved,
                       true};
-  const bool loads_parameters =
-      args.weight.by_row() || args.bias.by_row() || args.multiplier.by_row() || args.grad_bias.by_row();
+  const bool loads_parameters = args.weight.by_row() || args.bias.by_row() || args.multiplier.by_row() ||
+                                args.grad_weight.by_row() || args.grad_bias.by_row();
   if (loads_parameters || is_fused(args)) require_32_bit_rows(args);
   const RowKernel planned(args, tensors, plan_row(args, demand, device.info(), tuning), demand, loads_parameters,
                           device, tuning);
@@ -243,7 +248,7 @@ int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr
   int64_t needed = planned.partial_floats(reductions);
   FinalizeLaunch last = column_sums(args, planned.geometry());
   const auto reserve = [&](ColumnSum& sum) {
-    const int64_t start = std::exchange(needed, needed + sum.rows * sum.columns);
+    const int64_t start = std::exchange(needed, needed + int64_t{sum.rows} * sum.columns);
     return sum.partials = sum.result && needed <= workspace.floats ? workspace.data + start : nullptr;
   };
   launch.weight_partials = reserve(last.sums[0]);

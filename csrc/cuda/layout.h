@@ -84,7 +84,7 @@ struct BackwardLaunch {
 // A parameter's gradient, and the partial rows that add up to it. If it varies by set, the sets' rows lie side by side.
 struct ColumnSum {
   float* partials;
-  int64_t columns, rows;
+  uint32_t columns, rows;
   DType dtype;
   char* result;
 };

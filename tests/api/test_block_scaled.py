@@ -178,6 +178,29 @@ def test_fp4_ties_go_to_the_even_code_and_the_first_of_a_pair_is_low(backend):
     assert scales[0].float() == 1
 
 
+@pytest.mark.parametrize("format", BLOCKS)
+@pytest.mark.parametrize("value", [torch.inf, 1e-37, 3e38])
+def test_extreme_blocks_get_the_references_scales(backend, format, value):
+    row = torch.full((256,), 1.5)
+    row[128:], row[128] = min(value, 2.0) / 2, value
+    found, options = through_the_norm(backend, row, format), Options((256,), False, 0, format=format)
+    expected = blocks.quantize(row[None], None, options._replace(scale_alignment=1, power_of_two=False))
+    values, scales = read(format, found.values, found.scales)
+    expected_values, expected_scales = read(format, expected["values"], expected["scales"])
+    assert torch.equal(scales, expected_scales)
+    if value < torch.inf:
+        assert torch.equal(values, expected_values)
+
+
+@pytest.mark.parametrize("keep_output", [False, True])
+def test_an_fp32_norm_of_16_bit_rows(cuda, keep_output):
+    """CUDA's autocast may ask for one."""
+    x, _, weight = operands(cuda, (3, 256))
+    with mock.patch("fused_norm._forms.output_dtype", lambda *_: F32):
+        result = quantized(x, 256, weight * 1e4, format="fp8_1x128", keep_output=keep_output)
+    assert_quantizes("fp8_1x128", result, fused_norm.rms_norm(x, 256, weight * 1e4, out_dtype=F32))
+
+
 def test_an_mx_scale_is_the_next_power_of_two(backend):
     exact = torch.tensor(448.0 * 1024)
     largest = torch.stack([exact, exact.nextafter(exact * 2), exact.nextafter(exact / 2), exact / 1024 + 52])

@@ -52,6 +52,7 @@ def test_every_fp8_mix(backend):
 
 def check_fusions(backend, norm, dtype, persistent):
     forms = [{"gate": dtype}, {"gate": dtype, "gate_first": True}, {"addend": dtype}]
+    forms.append({"residual": dtype, "multiplier": True, "dropout_p": 0.25})
     for width in (72, 73):
         per_row = {"weight": (3, width)}
         for form in (*forms, per_row, *({"residual": dtype, "multiplier": True, **more} for more in ({}, per_row))):

@@ -1,4 +1,4 @@
-"""What the fusions cost at the shapes of today's models. None of it is a measured time; the budgets are for nvcc 13.0."""
+"""What the fusions cost at the shapes of today's models. None is a measured time. The budgets are for nvcc 13.0."""
 
 import pytest
 from counts import PASSES

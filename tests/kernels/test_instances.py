@@ -174,3 +174,12 @@ def test_segments_keep_most_of_the_card_busy(samples):
         case.check()
     blocks, resident = gpu.launches[0].grid[0], 2 * gpu.launches[0].blocks_per_sm
     assert blocks % samples == 0 and blocks / (math.ceil(blocks / resident) * resident) >= 0.75
+
+
+@pytest.mark.parametrize("weight", [(1, 8, 128), (64, 1, 128)], ids=["per head", "per sample"])
+def test_a_lean_loop_without_a_ring_prefetches_its_own_rows(weight):
+    """The simulator objects to a prefetch beyond a tensor."""
+    case = make_case(SIMULATED, "rms", (64, 8, 128), weight=weight, persistent=True)
+    with simulate("sm_75", sm_count=1) as gpu:
+        case.but(input=with_two_strides(case.input)).check()
+    assert all("Lean" in launch.kernel and launch.widest_prefetched for launch in gpu.launches[:2])

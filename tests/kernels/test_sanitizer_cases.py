@@ -4,9 +4,12 @@ They go from small to large. scripts/gpu_check.sh leaves racecheck of the `many_
 """
 
 import pytest
+from block_formats import BLOCKS, assert_quantizes
 from cases import BF16, F32, NORMS, make_case, tuned
 from fp8 import check_fp8
 from fusions import MAIN_FORMS, fused_case
+
+import fused_norm
 
 # Within a warp, across warps, odd, a cluster, and more slices than a cluster has.
 SHAPES = [(600, 64), (70, 1024), (9, 4096), (9, 771), (7, 16392), (3, 8193), (2, 131080)]
@@ -29,6 +32,17 @@ def test_forward_and_backward(cuda, shape):
 @pytest.mark.parametrize("form", MAIN_FORMS)
 def test_fusions(cuda, form, shape):
     fused_case(cuda, NORMS[MAIN_FORMS.index(form) % 2], form, shape, persistent=True).check()
+
+
+@pytest.mark.parametrize("shape", [(300, 384), (70, 768), (9, 4096), (3, 16512)], ids=str)
+@pytest.mark.parametrize("format", BLOCKS)
+def test_block_scales(cuda, format, shape):
+    """At the first two widths, a block of 128 is longer than a subwarp."""
+    case = make_case(cuda, "rms", shape, residual=BF16)
+    for persistent in (True, False):
+        options = {"format": format, "keep_output": True, "persistent": persistent}
+        result = fused_norm.quantized_rms_norm(case.input, shape[-1], **case.tensors(("weight", "residual")), **options)
+        assert_quantizes(format, result, result.output)
 
 
 def test_a_cluster_loops_over_many_rows(cuda):

@@ -1,6 +1,8 @@
 // The stage that stores a row in a block-scaled format: it finds each block's largest magnitude, makes a scale of it,
 // and stores the scale and the scaled values. The formats differ only in their rule for the scale, and its layout.
 #pragma once
+#include <cfloat>
+
 #include "cuda/device/reduce.cuh"
 #include "cuda/device/ring.cuh"
 
@@ -12,12 +14,14 @@ struct BlockScale {
   float inverse;
 };
 
-// A divisor and its inverse. One step of refinement makes a product with that the rounded quotient, with no branch.
+// Divides without a branch. One Newton step corrects the product with the inverse to the rounded quotient, except in
+// rare cases.
 struct Divisor {
   float value, inverse;
   FUSED_NORM_DEVICE float divide(float dividend) const {
     const float quotient = dividend * inverse;
-    return fmaf(fmaf(-value, quotient, dividend), inverse, quotient);
+    const float remainder = fmaxf(fmaf(-value, quotient, dividend), -FLT_MAX);  // finite, so that infinity stays so
+    return fmaf(remainder, inverse, quotient);
   }
 };
 
@@ -27,13 +31,14 @@ FUSED_NORM_DEVICE BlockScale block_scale(float largest, bool power_of_two, Divis
   if constexpr (kFormat == BlockFormat::kFp8) {
     float scale = Divisor{kFloat8Max, 1 / kFloat8Max}.divide(MaxMagnitude{}(largest, 1e-10f));
     const uint32_t dropped = power_of_two ? kMantissa : 0;
-    scale = fmaf(scale, 0.f, __uint_as_float((__float_as_uint(scale) + dropped) & ~dropped));  // which keeps a NaN
+    scale = MaxMagnitude{}(scale, __uint_as_float((__float_as_uint(scale) + dropped) & ~dropped));  // keeps a NaN
     return {scale, ptx::approximate_inverse(scale)};
   } else if constexpr (kFormat == BlockFormat::kMxFp8) {
     // The exponent of largest / 448, rounded up. 448 is 1.75 * 2**8.
     const uint32_t bits = __float_as_uint(largest), finite = max((bits + kMantissa - 0x600000) >> 23, 8u) - 8;
     const uint32_t exponent = bits < kInfinity ? finite : bits == kInfinity ? 254 : 255;
-    return {__uint_as_float(exponent), __uint_as_float((254 - finite) << 23)};
+    // As in torchao, a block with the least scale is not scaled, and so becomes zeros.
+    return {__uint_as_float(exponent), finite ? __uint_as_float((254 - finite) << 23) : 1.f};
   } else {
     const float wanted = tensor_scale.divide(Divisor{kFloat4Max, 1 / kFloat4Max}.divide(largest));
     const uint32_t code = ptx::to_float8_pair(MaxMagnitude{}(wanted, 0x1p-6f), 0.f);  // a normal number
@@ -112,7 +117,7 @@ class BlockStage {
     constexpr uint32_t kWidth = block_width(kFormat), kSharers = Tile::kPacks / kCount;
     const float given = Traits::kGeneral && kFormat == BlockFormat::kNvFp4 ? load_tensor_scale() : tensor_scale_;
     const Divisor tensor_scale{given, Divisor{given, ptx::approximate_inverse(given)}.divide(1.f)};
-    const uint32_t first = fresh(columns_.column(0));
+    const uint32_t first = keep_inside_loop(columns_.column(0));
     unrolled<kCount>([&](int i) {
       const BlockScale scale = block_scale<kFormat>(largest[i], args_.blocks.power_of_two, tensor_scale);
       const uint32_t own = i * kSharers + threadIdx.x % kSharers, column = first + own * blockDim.x * Tile::kPack;
@@ -134,7 +139,7 @@ class BlockStage {
   }
 
   // A general instance has no registers for the offsets that nvcc would otherwise work out before the loop.
-  static FUSED_NORM_DEVICE uint32_t fresh(uint32_t value) {
+  static FUSED_NORM_DEVICE uint32_t keep_inside_loop(uint32_t value) {
     return Traits::kGeneral ? ptx::keep_in_register(value) : value;
   }
 
@@ -172,7 +177,7 @@ class BlockStage {
     const int lanes = min(packs, layout_.subwarp_lanes);
     largest = fold_lanes(largest, lanes, MaxMagnitude{});
     if (lanes == packs) return largest;
-    const uint32_t thread = fresh(threadIdx.x), row_start = threadIdx.y * blockDim.x * Tile::kPacks;
+    const uint32_t thread = keep_inside_loop(threadIdx.x), row_start = threadIdx.y * blockDim.x * Tile::kPacks;
     const auto entry = [&](int k, int distance) {
       return dynamic_shared() + layout_.table_offset + (row_start + ((thread + k * blockDim.x) ^ distance)) * 4;
     };

@@ -67,7 +67,8 @@ FUSED_NORM_DEVICE void prefetch_parameter_rows(const Problem& problem, Position<
   const auto prefetch = [&](const Parameter& parameter) {
     if (!parameter.by_row() || !position.exists) return;
     char* const start = parameter.at(position.row);
-    parameter.is_scalar ? ptx::prefetch_to_l2(start) : tile.prefetch(start, parameter.dtype);
+    if (parameter.is_scalar) return ptx::prefetch_to_l2(start);
+    tile.prefetch(start, parameter.dtype);
   };
   prefetch(problem.weight);
   prefetch(problem.bias);

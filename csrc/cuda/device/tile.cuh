@@ -100,7 +100,7 @@ class Tile {
     if (kPack < 8) return load<Any>(first, dtype).unpack(dtype);
     if (dtype != DType::kFloat32) return load<Any16Bit>(first, dtype).unpack(dtype);
     Values x{};
-    for_each_shared_access(first, [&](int i, char* address, bool on) { ptx::load_global<16>(&x[i], address, on); });
+    for_each_paired_access(first, [&](int i, char* address, bool on) { ptx::load_global<16>(&x[i], address, on); });
     trade_halves(x);
     return x;
   }
@@ -110,7 +110,7 @@ class Tile {
     if (kPack < 8) return store<Any>(first, dtype, x);
     if (dtype != DType::kFloat32) return store<Any16Bit>(first, dtype, x);
     trade_halves(x);
-    for_each_shared_access(first, [&](int i, char* address, bool on) { ptx::store_global<16>(address, &x[i], on); });
+    for_each_paired_access(first, [&](int i, char* address, bool on) { ptx::store_global<16>(address, &x[i], on); });
   }
 
   // The row's threads together ask for each sector of the slice.
@@ -147,7 +147,7 @@ class Tile {
   static FUSED_NORM_DEVICE bool is_odd_lane() { return thread_in_block() % 2; }
 
   template <typename Use>
-  FUSED_NORM_DEVICE void for_each_shared_access(char* first, Use use) const {
+  FUSED_NORM_DEVICE void for_each_paired_access(char* first, Use use) const {
     unrolled<2>([&](int owner) {
       const uint32_t packs = __shfl_sync(~0u, packs_, owner, 2);
       char* const half = reinterpret_cast<char*>(__shfl_sync(~0u, reinterpret_cast<uintptr_t>(first), owner, 2)) +

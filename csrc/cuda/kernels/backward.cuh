@@ -142,7 +142,10 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
       const Values incoming = grad_residual_out.read(ring, columns);
       each([&](int i) { dx[i] = fmaf(dx[i], statistics.rstd, incoming[i]); });
     }
-    kReadsInputLate ? fetch_early(ring.next()) : ring.refill(fetch_early);
+    if (kReadsInputLate)
+      fetch_early(ring.next());
+    else
+      ring.refill(fetch_early);
     if (kIsShortOfRegisters) upcoming = load_statistics(ring.position(1));
 
     if (Traits::kGeneral && !launch.needs_row_gradient) continue;
@@ -183,9 +186,8 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
   if (!layout.last_launch) return;
   grad_weight.finish(columns, args.width, layout);
   if (Traits::kHasBias) grad_bias.finish(columns, args.width, layout);
-  if (has_grad_multiplier)
-    has_scalar_multiplier ? grad_multiplier.finish_scalar(columns)
-                          : grad_multiplier.finish(columns, args.width, layout);
+  if (has_grad_multiplier && has_scalar_multiplier) grad_multiplier.finish_scalar(columns);
+  if (has_grad_multiplier && !has_scalar_multiplier) grad_multiplier.finish(columns, args.width, layout);
 }
 
 }  // namespace fused_norm::cuda

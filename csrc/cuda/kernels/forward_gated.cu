@@ -17,7 +17,6 @@ struct LeanAddendForward : LeanForward<Norm::kRms, Format, Absent, Format, Forma
   static constexpr Stage kAddend = Stage::kAlways;
 };
 
-// It needs one of the three.
 template <int kPack>
 struct GeneralGatedForward : GeneralForward<Norm::kLayer, kPack> {
   using Index = uint32_t;

@@ -72,7 +72,8 @@ class Looping {
   template <typename Use>
   FUSED_NORM_DEVICE bool take_padding_rows(Use use) const {
 #pragma unroll 1
-    for (uint32_t i = blockIdx.x * blockDim.y + threadIdx.y; i < kSwizzleRows; i += gridDim.x * blockDim.y)
+    for (uint32_t i = min(blockIdx.x, kSwizzleRows) * blockDim.y + threadIdx.y; i < kSwizzleRows;
+         i += min(gridDim.x, kSwizzleRows) * blockDim.y)
       use(args_.rows + i);
     return true;
   }
@@ -109,7 +110,9 @@ class Looping {
   // Returns false after the block's last rows.
   FUSED_NORM_DEVICE bool advance() {
     if (kHasLateOperand<Traits>) ring_.refill([&](Position<Traits> position) { fetch_late(position); });
-    return ring_.advance() || (ring_.drain(), false);
+    if (ring_.advance()) return true;
+    ring_.drain();
+    return false;
   }
 
  private:
