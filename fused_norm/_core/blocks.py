@@ -43,7 +43,7 @@ def _fp8(blocks: Tensor, largest: Tensor, _: Tensor | None, options: Options) ->
     scale = _divide(largest.clamp(min=1e-10), FP8_MAX)
     if options.power_of_two:
         scale = torch.where(scale.isnan(), scale, _power_of_two(_exponent_above(scale)))
-    return _to_e4m3(blocks / scale), scale
+    return _to_e4m3(blocks * scale.reciprocal()), scale
 
 
 def _mxfp8(blocks: Tensor, largest: Tensor, _: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:

@@ -201,6 +201,17 @@ def test_an_fp32_norm_of_16_bit_rows(cuda, keep_output):
     assert_quantizes("fp8_1x128", result, fused_norm.rms_norm(x, 256, weight * 1e4, out_dtype=F32))
 
 
+@pytest.mark.parametrize("format", BLOCKS)
+def test_every_backend_breaks_ties_as_the_reference_does(backend, format):
+    """Each block has another largest value, and every bf16 significand beneath it."""
+    significands = 1 + torch.arange(128.0) / 128
+    rows = (significands / 4).repeat(128, 1)
+    rows[:, :: BLOCKS[format]] = significands[:, None]
+    found = quantized(torch.zeros_like(rows).to(backend.device), 128, bias=rows.to(backend.device), format=format)
+    expected = blocks.quantize(rows, None, Options((128,), False, 0, format=format, scale_alignment=1))
+    assert_same_bytes(found, (expected["values"], expected["scales"]))
+
+
 def test_an_mx_scale_is_the_next_power_of_two(backend):
     exact = torch.tensor(448.0 * 1024)
     largest = torch.stack([exact, exact.nextafter(exact * 2), exact.nextafter(exact / 2), exact / 1024 + 52])

@@ -25,6 +25,11 @@ struct Divisor {
   }
 };
 
+// The hardware's inverse may be an ulp off, which would move values that lie at a tie.
+FUSED_NORM_DEVICE float rounded_inverse(float value) {
+  return Divisor{value, ptx::approximate_inverse(value)}.divide(1.f);
+}
+
 template <BlockFormat kFormat>
 FUSED_NORM_DEVICE BlockScale block_scale(float largest, bool power_of_two, Divisor tensor_scale) {
   constexpr uint32_t kMantissa = 0x7fffff, kInfinity = 0x7f800000;
@@ -32,7 +37,7 @@ FUSED_NORM_DEVICE BlockScale block_scale(float largest, bool power_of_two, Divis
     float scale = Divisor{kFloat8Max, 1 / kFloat8Max}.divide(MaxMagnitude{}(largest, 1e-10f));
     const uint32_t dropped = power_of_two ? kMantissa : 0;
     scale = MaxMagnitude{}(scale, __uint_as_float((__float_as_uint(scale) + dropped) & ~dropped));  // keeps a NaN
-    return {scale, ptx::approximate_inverse(scale)};
+    return {scale, rounded_inverse(scale)};
   } else if constexpr (kFormat == BlockFormat::kMxFp8) {
     // The exponent of largest / 448, rounded up. 448 is 1.75 * 2**8.
     const uint32_t bits = __float_as_uint(largest), finite = max((bits + kMantissa - 0x600000) >> 23, 8u) - 8;
@@ -116,7 +121,7 @@ class BlockStage {
   FUSED_NORM_DEVICE void store_as(Values y, const Floats<kCount>& largest, const Tile& tile, uint32_t row) const {
     constexpr uint32_t kWidth = block_width(kFormat), kSharers = Tile::kPacks / kCount;
     const float given = Traits::kGeneral && kFormat == BlockFormat::kNvFp4 ? load_tensor_scale() : tensor_scale_;
-    const Divisor tensor_scale{given, Divisor{given, ptx::approximate_inverse(given)}.divide(1.f)};
+    const Divisor tensor_scale{given, rounded_inverse(given)};
     const uint32_t first = keep_inside_loop(columns_.column(0));
     unrolled<kCount>([&](int i) {
       const BlockScale scale = block_scale<kFormat>(largest[i], args_.blocks.power_of_two, tensor_scale);
