@@ -12,6 +12,8 @@ import simulator
 from backends import Backend
 from cases import BF16, make_case, tuned
 
+import fused_norm
+
 pytestmark = pytest.mark.exhaustive
 
 # Every instance of a kernel has the same body, so one stands for all: LayerNorm in bf16, with a residual.
@@ -22,8 +24,16 @@ KERNELS = {
     "backward": rb"8backwardINS0_12LeanBackwardILNS_4NormE0ENS0_8BFloat16ES4_S4_EE",
     "finalize": rb"8finalizeE",
 }
+# The fusions add barriers, and no other kind of wait.
+FUSED_KERNELS = {
+    "multiplier": rb"7forwardINS0_20LeanModulatedForwardILNS_4NormE1ENS0_8BFloat16EEENS0_7Looping",
+    "blocks": rb"7forwardINS0_19GeneralBlockForwardILi8EEENS0_7Looping",
+}
 WAITS = {
-    "bar.sync": (rb"bar\.sync\s+0;", {"looping": 2, "one_shot": 1, "backward": 6, "finalize": 1}),
+    "bar.sync": (
+        rb"bar\.sync\s+0;",
+        {"looping": 2, "one_shot": 1, "backward": 6, "finalize": 1, "multiplier": 2, "blocks": 5},
+    ),
     "cp.async.wait_group": (rb"cp\.async\.wait_group \d;", {"looping": 4, "backward": 4}),
     "cp.async.commit_group": (rb"cp\.async\.commit_group;", {"looping": 2, "backward": 2}),
     "barrier.cluster": (
@@ -43,7 +53,7 @@ def binary():
 
 def find_sites(kernel, wait):
     for image in re.finditer(rb"\.target sm_90\n[^\0]*", binary()):
-        if entry := re.search(rb"\.entry \w*" + KERNELS[kernel] + rb".*?\n}\n\n", image[0] + b"\n", re.DOTALL):
+        if entry := re.search(rb"\.entry \w*" + (KERNELS | FUSED_KERNELS)[kernel] + rb".*?\n}\n\n", image[0] + b"\n", re.DOTALL):
             start = image.start() + entry.start()
             return [(start + found.start(), start + found.end()) for found in re.finditer(WAITS[wait][0], entry[0])]
     raise AssertionError(f"there is no PTX of {kernel}")
@@ -58,13 +68,18 @@ def run_cases():
         for depth, shape in [(3, (100, 512)), (2, (40, 2048)), (1, (40, 2048)), (0, (5, 16392))]:
             with tuned(gpu.module, ring_depth=depth):
                 check(shape)
+        case = make_case(Backend("cuda", "cpu"), "rms", (40, 768), residual=BF16, multiplier=True, persistent=True)
+        case.check()
+        for quantized in (fused_norm.quantized_layer_norm, fused_norm.quantized_rms_norm):
+            quantized(case.input.repeat(4, 1), 768, format="fp8_1x128", persistent=True)
     with simulator.simulate("sm_90", sm_count=20), tuned(gpu.module, backward_min_rows=1):
         check((40, 2048))  # with more partial rows than one warp of finalize takes
 
 
 def test_the_list_is_whole_and_the_cases_pass_untouched():
     for wait, (_, counts) in WAITS.items():
-        assert {kernel: len(sites) for kernel in KERNELS if (sites := find_sites(kernel, wait))} == counts, wait
+        kernels = [*KERNELS, *FUSED_KERNELS] if wait == "bar.sync" else KERNELS
+        assert {kernel: len(sites) for kernel in kernels if (sites := find_sites(kernel, wait))} == counts, wait
     run_cases()
 
 
