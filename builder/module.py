@@ -49,7 +49,10 @@ def _compile_binding(ninja: NinjaFile, python_tag: str) -> list[str]:
         raise BuildError(f"There is no Python.h in {headers}. Install Python's development files (python3-dev).")
     # The binding runs once a call, from a cold cache, so smaller code is faster. NDEBUG drops pybind11's GIL checks.
     command = _host_command("-O2", "-DNDEBUG", "-isystem", pybind11.get_include(), "-isystem", headers)
-    return [ninja.compile(source, f"{python_tag}/{source.stem}.o", command) for source in _sources("binding/*.cpp")]
+    # Its files make one unit, since reading pybind11's headers takes most of the time.
+    first, *rest = _sources("binding/*.cpp")
+    command += [argument for source in rest for argument in ("-include", f"binding/{source.name}")]
+    return [ninja.compile(first, f"{python_tag}/binding.o", command)]
 
 
 def _compile_cpu(ninja: NinjaFile) -> list[str]:

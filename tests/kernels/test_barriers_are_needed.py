@@ -53,7 +53,9 @@ def binary():
 
 def find_sites(kernel, wait):
     for image in re.finditer(rb"\.target sm_90\n[^\0]*", binary()):
-        if entry := re.search(rb"\.entry \w*" + (KERNELS | FUSED_KERNELS)[kernel] + rb".*?\n}\n\n", image[0] + b"\n", re.DOTALL):
+        if entry := re.search(
+            rb"\.entry \w*" + (KERNELS | FUSED_KERNELS)[kernel] + rb".*?\n}\n\n", image[0] + b"\n", re.DOTALL
+        ):
             start = image.start() + entry.start()
             return [(start + found.start(), start + found.end()) for found in re.finditer(WAITS[wait][0], entry[0])]
     raise AssertionError(f"there is no PTX of {kernel}")

@@ -12,7 +12,7 @@ from machine_code import Instruction, cuobjdump, disassemble, walk
 from model_calls import serving_launches
 from simulator import architectures, load_module
 
-KERNELS, FP8_KERNELS = 195, 36
+KERNELS, FP8_KERNELS = 177, 30
 BITS = {"Absent": 0, "Float8": 8, "Half": 16, "BFloat16": 16, "Float": 32}
 PLAIN_LEAN = r"Lean(Forward|Backward)<"
 GLOBAL_ACCESSES = ("LDG", "LDGSTS", "STG", "LD", "ST", "ATOMG", "REDG")
@@ -30,7 +30,7 @@ class Kernel(NamedTuple):
 
     @property
     def pack(self):
-        general = re.search(r"General\w+<\(Norm\)\d, (\d)", self.name)
+        general = re.search(r"General\w+<(?:\(Norm\)\d, )?(\d)", self.name)
         return int(general[1]) if general else 4 if 32 in self.formats[:3] else 8
 
     def having(self, *opcodes):
@@ -93,7 +93,7 @@ def test_each_pack_moves_in_one_access(architecture):
         assert loads == loaded - {0}, kernel.name
         assert set(stores) - {32} == stored - {0} and stores.count(32) <= scalars, kernel.name
 
-    for kernel in matching(architecture, r"General\w+<\(Norm\)\d, [48]"):
+    for kernel in matching(architecture, r"General\w+<\(Norm\)\d, [48]|GeneralFloat8Forward<[48]"):
         widths = {128, 16 * kernel.pack}
         assert {access_bits(copy) for copy in kernel.having("LDGSTS")} == (
             set() if "OneShot" in kernel.name else widths

@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
     // Find xhat again. A gate that comes first leaves the derivatives of its product by the input and by the gate.
     ring.wait();
     Values xhat = saved.read(ring, columns), dx = grad_output.read(ring, columns), by_input, by_gate;
-    if (gates_first) {
+    when<Traits::kGateFirst>(gates_first, [&] {
       const Values gates = gate.read(ring, columns);
       each([&](int i) {
         const Activated activated = activate(gates[i], args.gate.activation);
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
         by_gate[i] = activated.slope * xhat[i];
         xhat[i] *= activated.value;
       });
-    }
+    });
     if (runs<Traits::kFromOutput>(args.from_output)) {
       if (parameters.has_bias()) {
         const Values bias = parameters.bias(row, tile);
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
 
     // Take dy back through a gate that comes last.
     const Values weight = parameters.weight(row, tile);
-    if (gated && !gates_first) {
+    when<Traits::kGateLast>(gated && !gates_first, [&] {
       Values dgate = parameters.has_bias() ? parameters.bias(row, tile) : Values{};
       const Values gates = gate.read(ring, columns);
       each([&](int i) {
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
       });
       if (has_grad_gate)
         stored.template store<typename Traits::Gate>(grad_gate.at(position), args.grad_gate.dtype, dgate);
-    }
+    });
 
     // `dx` starts as dy. With g = dy * weight, it ends as rstd * (g - xhat * mean(g * xhat) - mean(g)), plus
     // grad_residual_out.
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
     // Take that back through what came before the norm.
     if (runs<Traits::kGradResidual>(args.grad_residual.data))
       tile.template store<typename Traits::GradResidual>(grad_residual.at(position), args.grad_residual.dtype, dx);
-    if (runs<Traits::kDropout>(args.dropout.seed)) drop_out(dx, tile, row, args.dropout);
+    when<Traits::kDropout>(args.dropout.seed, [&] { drop_out(dx, tile, row, args.dropout); });
     if (has_grad_multiplier) {
       const Values x = input.read(ring, columns);
       const auto add_term = [&](int i, float sum) { return fmaf(dx[i], x[i], sum); };
@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
         grad_multiplier.add(row, tile, add_term);
       }
     }
-    if (runs<Traits::kMultiplier>(args.multiplier.data)) dx *= parameters.multiplier(row, tile);
+    when<Traits::kMultiplier>(args.multiplier.data, [&] { dx *= parameters.multiplier(row, tile); });
     if (gates_first) {
       by_gate *= dx;
       if (has_grad_gate)

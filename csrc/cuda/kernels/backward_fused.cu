@@ -40,12 +40,8 @@ struct GeneralFusedBackward : GeneralBackward<Norm::kLayer, kPack> {
 Kernel fused_backward_kernel(const BackwardArgs& args, Needs needs) {
   const Kernel lean = choose<LeanGatedBackward<BFloat16, Stage::kAlways, Stage::kNever>,  //
                              LeanGatedBackward<BFloat16, Stage::kNever, Stage::kAlways>,  //
-                             LeanGatedBackward<Half, Stage::kAlways, Stage::kNever>,      //
-                             LeanGatedBackward<Half, Stage::kNever, Stage::kAlways>,      //
                              LeanMultiplierBackward<Norm::kLayer, BFloat16>,              //
-                             LeanMultiplierBackward<Norm::kLayer, Half>,                  //
                              LeanMultiplierBackward<Norm::kRms, BFloat16>,                //
-                             LeanMultiplierBackward<Norm::kRms, Half>,                    //
                              LeanByRowMultiplierBackward>(args, needs);
   return lean ? lean : choose_by_pack<GeneralFusedBackward>(args, needs);
 }

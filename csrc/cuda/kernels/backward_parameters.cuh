@@ -10,6 +10,8 @@ template <typename Traits>
 class BackwardParameters {
   using Tile = typename Traits::Tile;
   using Values = typename Tile::Values;
+  static constexpr bool kMayReadBias =
+      Traits::kHasBias && (Traits::kFromOutput != Stage::kNever || Traits::kGateLast != Stage::kNever);
 
  public:
   FUSED_NORM_DEVICE explicit BackwardParameters(const BackwardArgs& args)
@@ -17,35 +19,33 @@ class BackwardParameters {
 
   // The block's first row loads the parameters of `row` for all. All threads must call it.
   FUSED_NORM_DEVICE void stage(int64_t row, const Tile& tile) const {
-    if (runs<Traits::kMultiplier>(args_.multiplier.data)) {
+    when<Traits::kMultiplier>(args_.multiplier.data, [&] {
       const Values multiplier = load_multiplier(args_, row, tile.only_if(threadIdx.y == 0));
       if (threadIdx.y == 0) slots_.after(1).write(multiplier);
-    }
+    });
     if (threadIdx.y == 0) stage_weight_and_bias(row, tile);
     __syncthreads();
   }
 
-  FUSED_NORM_DEVICE bool has_bias() const {
-    return Traits::kHasBias && (Traits::kFromOutput != Stage::kNever || Traits::kGateLast != Stage::kNever) &&
-           args_.bias.data;
-  }
+  FUSED_NORM_DEVICE bool has_bias() const { return kMayReadBias && args_.bias.data; }
 
   // The whole warp must call these.
   FUSED_NORM_DEVICE Values weight(int64_t row, const Tile& tile) const {
-    return loads(args_.weight) ? full_weight(load_row(args_.weight, row, args_.sets, tile), args_) : slots_.read();
+    if (Traits::kLoadsParameters && args_.weight.by_row())
+      return full_weight(load_row(args_.weight, row, args_.sets, tile), args_);
+    return slots_.read();
   }
   FUSED_NORM_DEVICE Values bias(int64_t row, const Tile& tile) const {
-    return loads(args_.bias) ? load_row(args_.bias, row, args_.sets, tile) : slots_.after(1).read();
+    if (kMayReadBias && Traits::kLoadsParameters && args_.bias.by_row())
+      return load_row(args_.bias, row, args_.sets, tile);
+    return slots_.after(1).read();
   }
   FUSED_NORM_DEVICE Values multiplier(int64_t row, const Tile& tile) const {
-    return loads(args_.multiplier) ? load_multiplier(args_, row, tile) : slots_.after(1).read();
+    if (Traits::kLoadsParameters && args_.multiplier.by_row()) return load_multiplier(args_, row, tile);
+    return slots_.after(1).read();
   }
 
  private:
-  static FUSED_NORM_DEVICE bool loads(const Parameter& parameter) {
-    return Traits::kLoadsParameters && parameter.by_row();
-  }
-
   FUSED_NORM_DEVICE void stage_weight_and_bias(int64_t row, const Tile& tile) const {
     const bool from_output = runs<Traits::kFromOutput>(args_.from_output);
     ParameterLoad<Any, Tile> weight_load(args_.weight, tile), bias_load(args_.bias, tile);

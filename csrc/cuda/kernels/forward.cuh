@@ -17,7 +17,7 @@ FUSED_NORM_DEVICE void normalize(Values& x, Statistics<Traits::kMean != Stage::k
   const auto each = [](auto use) { unrolled<Values::kCount>(use); };
   const bool rounds = runs<Traits::kRoundBeforeWeight>(args.round_before_weight);
   each([&](int i) { x[i] = statistics.standardize(x[i]); });
-  if (rounds) round_to<typename Traits::Input>(args.input.dtype, x);
+  when<Traits::kRoundBeforeWeight>(rounds, [&] { round_to<typename Traits::Input>(args.input.dtype, x); });
 
   const Values weight = schedule.weight();
   if (!runs<Traits::kBias>(launch.has_bias)) return x *= weight;
@@ -62,16 +62,16 @@ __global__ void __launch_bounds__((Schedule<Traits>::kLaunchBound), 1)
     const Tile tile = columns.only_if(schedule.has_row());
 
     auto x = schedule.input();
-    if (runs<Traits::kDropout>(args.dropout.seed)) drop_out(x, tile, row, args.dropout);
-    if (runs<Traits::kMultiplier>(args.multiplier.data)) x *= schedule.multiplier();
-    if (runs<Traits::kResidual>(args.residual.data)) x += schedule.second();
+    when<Traits::kDropout>(args.dropout.seed, [&] { drop_out(x, tile, row, args.dropout); });
+    when<Traits::kMultiplier>(args.multiplier.data, [&] { x *= schedule.multiplier(); });
+    when<Traits::kResidual>(args.residual.data, [&] { x += schedule.second(); });
     // The statistics are of the rounded sum. An earlier launch must not store it: it may overwrite the residual.
     if (runs<Traits::kResidual>(args.residual_out.data)) {
       tile.only_if(!Traits::kGeneral || layout.last_launch)
           .template store<typename Traits::Sum, true>(schedule.residual_out(), args.residual_out.dtype, x);
     }
     const bool gates_first = runs<Traits::kGateFirst>(args.gate.first);
-    if (gates_first) apply_gate(x, schedule.second(), args.gate.activation);
+    when<Traits::kGateFirst>(gates_first, [&] { apply_gate(x, schedule.second(), args.gate.activation); });
     schedule.inputs_were_read();
 
     Statistics<kLayer> statistics{};

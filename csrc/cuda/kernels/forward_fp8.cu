@@ -3,9 +3,10 @@
 
 namespace fused_norm::cuda {
 
-template <Norm kNorm, int kPack>
-struct GeneralFloat8Forward : GeneralForward<kNorm, kPack> {
+template <int kPack>
+struct GeneralFloat8Forward : GeneralForward<Norm::kLayer, kPack> {
   using Output = Float8;
+  static constexpr Stage kMean = Stage::kIfAsked, kBias = Stage::kIfAsked;
   static constexpr Stage kDropout = Stage::kNever, kRoundBeforeWeight = Stage::kNever;
 };
 
@@ -14,7 +15,7 @@ Kernel fp8_forward_kernel(const ForwardArgs& args, Needs needs) {
                              LeanForward<Norm::kRms, BFloat16, BFloat16, Float8>,  //
                              LeanForward<Norm::kRms, Half, Absent, Float8>,        //
                              LeanForward<Norm::kRms, Half, Half, Float8>>(args, needs);
-  return lean ? lean : choose_general<GeneralFloat8Forward>(args, needs);
+  return lean ? lean : choose_by_pack<GeneralFloat8Forward>(args, needs);
 }
 
 }  // namespace fused_norm::cuda

@@ -31,10 +31,7 @@ struct GeneralGatedForward : GeneralForward<Norm::kLayer, kPack> {
 Kernel gated_forward_kernel(const ForwardArgs& args, Needs needs) {
   const Kernel lean = choose<LeanGatedForward<BFloat16, Stage::kAlways, Stage::kNever>,  //
                              LeanGatedForward<BFloat16, Stage::kNever, Stage::kAlways>,  //
-                             LeanGatedForward<Half, Stage::kAlways, Stage::kNever>,      //
-                             LeanGatedForward<Half, Stage::kNever, Stage::kAlways>,      //
-                             LeanAddendForward<BFloat16>,                                //
-                             LeanAddendForward<Half>>(args, needs);
+                             LeanAddendForward<BFloat16>>(args, needs);
   return lean ? lean : choose_by_pack<GeneralGatedForward>(args, needs);
 }
 

@@ -19,8 +19,7 @@ struct GeneralModulatedForward : GeneralForward<Norm::kLayer, kPack> {
 Kernel modulated_forward_kernel(const ForwardArgs& args, Needs needs) {
   const Kernel lean = choose<LeanModulatedForward<Norm::kLayer, BFloat16>,  //
                              LeanModulatedForward<Norm::kLayer, Half>,      //
-                             LeanModulatedForward<Norm::kRms, BFloat16>,    //
-                             LeanModulatedForward<Norm::kRms, Half>>(args, needs);
+                             LeanModulatedForward<Norm::kRms, BFloat16>>(args, needs);
   return lean ? lean : choose_by_pack<GeneralModulatedForward>(args, needs);
 }
 

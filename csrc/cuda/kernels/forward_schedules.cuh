@@ -49,21 +49,22 @@ class Looping {
       fetch_late(position);
     });
     const bool has_bias = runs<Traits::kBias>(launch_.has_bias);
-    if (stages_multiplier()) {
+    when<Traits::kMultiplier>(stages_multiplier(), [&] {
       const Values multiplier = load_multiplier(args_, ring_.first_row(), columns_.only_if(threadIdx.y == 0));
       if (threadIdx.y == 0) multiplier_slots().write(multiplier);
-    }
+    });
     ParameterLoad<Any, Tile> weight(args_.weight, columns_), bias(args_.bias, columns_.only_if(threadIdx.y == 0));
     if (kTakesSets<Traits> && launch_.parameters_vary) {
       weight.select(ring_.first_row(), args_.sets);
       bias.select(ring_.first_row(), args_.sets);
     }
     weight.start();
-    if (has_bias) {
+    when<Traits::kBias>(has_bias, [&] {
       bias.start();
       if (threadIdx.y == 0) bias_.write(bias.values());
-    }
-    if (stages_weight() && threadIdx.y == 0) weight_slots().write(full_weight(weight.values(), args_));
+    });
+    if (Traits::kLoadsParameters && stages_weight() && threadIdx.y == 0)
+      weight_slots().write(full_weight(weight.values(), args_));
     if (has_bias || stages_multiplier() || stages_weight()) __syncthreads();
     if (!Traits::kLoadsParameters) weight_ = full_weight(weight.values(), args_);
   }
@@ -86,7 +87,8 @@ class Looping {
     return input_.read(ring_, columns_);
   }
   FUSED_NORM_DEVICE Values multiplier() const {
-    return stages_multiplier() ? multiplier_slots().read() : load_multiplier(args_, row(), tile());
+    if (Traits::kLoadsParameters && !stages_multiplier()) return load_multiplier(args_, row(), tile());
+    return multiplier_slots().read();
   }
   FUSED_NORM_DEVICE Values second() const { return second_.read(ring_, columns_); }
 
@@ -97,8 +99,10 @@ class Looping {
   }
 
   FUSED_NORM_DEVICE Values weight() const {
-    if (!Traits::kLoadsParameters) return weight_;
-    return stages_weight() ? weight_slots().read() : full_weight(load(args_.weight), args_);
+    if constexpr (Traits::kLoadsParameters)
+      return stages_weight() ? weight_slots().read() : full_weight(load(args_.weight), args_);
+    else
+      return weight_;
   }
   FUSED_NORM_DEVICE Values bias() const {
     return Traits::kLoadsParameters && args_.bias.by_row() ? load(args_.bias) : bias_.read();

@@ -16,6 +16,13 @@ FUSED_NORM_DEVICE bool runs(bool asked) {
   return kStage == Stage::kAlways || (kStage == Stage::kIfAsked && asked);
 }
 
+// As `if (runs<kStage>(asked)) stage()`, but an instance without the stage does not spend time on compiling it.
+template <Stage kStage, typename Run>
+FUSED_NORM_DEVICE void when(bool asked, Run stage) {
+  if constexpr (kStage != Stage::kNever)
+    if (runs<kStage>(asked)) stage();
+}
+
 constexpr bool allows(Stage stage, bool asked) {
   return stage == Stage::kIfAsked || asked == (stage == Stage::kAlways);
 }
