@@ -21,7 +21,7 @@ def samples(page):
 def sample_cases():
     for page in PAGES:
         if code := "".join(samples(page)):
-            slow = "megatron.core" in code
+            slow = "megatron.core" in code or "transformers" in code
             yield pytest.param(code, id=page.name, marks=[pytest.mark.exhaustive] * slow)
 
 

@@ -32,6 +32,7 @@ assert main(["check"]) == 1
 """
 
 
+@pytest.mark.exhaustive
 def test_without_the_compiled_module(tmp_path):
     shutil.copytree(Path(fused_norm.__file__).parent, tmp_path / "fused_norm", ignore=shutil.ignore_patterns("*.so"))
     # -S keeps an editable install from supplying the module.

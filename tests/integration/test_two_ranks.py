@@ -32,6 +32,7 @@ def outcomes(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", [case.__name__ for case in rank_cases.CASES])
 def test_two_ranks_match_one_process(outcomes, case):
     for outcome in (of_rank[case] for of_rank in outcomes):

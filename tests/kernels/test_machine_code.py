@@ -16,6 +16,7 @@ KERNELS, FP8_KERNELS = 177, 30
 BITS = {"Absent": 0, "Float8": 8, "Half": 16, "BFloat16": 16, "Float": 32}
 PLAIN_LEAN = r"Lean(Forward|Backward)<"
 GLOBAL_ACCESSES = ("LDG", "LDGSTS", "STG", "LD", "ST", "ATOMG", "REDG")
+AMPERE = pytest.param("sm_80", marks=pytest.mark.exhaustive)  # reading a card's whole code takes half a minute
 LATER_CARDS = [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("sm_100", "sm_120")]
 
 
@@ -75,7 +76,7 @@ def test_nothing_spills(architecture):
     assert [name for name, stack, local in usage if stack != "0" or local != "0"] == []
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", *LATER_CARDS])
+@pytest.mark.parametrize("architecture", [AMPERE, "sm_90", *LATER_CARDS])
 def test_each_pack_moves_in_one_access(architecture):
     """A pack of 8 moves 128 bits, or 64 of FP8. Beside an fp32 tensor packs are of 4, so a 16-bit one moves 64."""
     for kernel in matching(architecture, PLAIN_LEAN):
@@ -121,7 +122,7 @@ def test_no_global_access_before_the_dependency_wait(architecture):
         assert any(step.opcode == "ACQBULK" for step in seen), name
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", *LATER_CARDS])
+@pytest.mark.parametrize("architecture", [AMPERE, "sm_90", *LATER_CARDS])
 def test_finalize_has_all_its_loads_in_flight_together(architecture):
     (kernel,) = matching(architecture, "finalize")
     opcodes = [instruction.opcode for instruction in kernel.having("LDG", "FADD")]
@@ -141,7 +142,7 @@ def test_fp4_is_converted_in_hardware_on_blackwell(architecture):
     assert any("E2M1" in step.modifiers for step in disassemble(architecture, launch.symbol)[launch.symbol])
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", *LATER_CARDS])
+@pytest.mark.parametrize("architecture", [AMPERE, "sm_90", *LATER_CARDS])
 def test_one_shot_kernels_load_the_weight_before_they_use_the_input(architecture):
     """Otherwise a call makes a second round trip to memory. A thread loads four packs of each 16-bit tensor."""
     for kernel in matching(architecture, r"LeanForward<.*OneShot"):

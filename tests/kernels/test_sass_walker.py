@@ -11,7 +11,7 @@ from machine_code.walker import Kernel
 def path(*lines, parameter=0):
     """The indices that a thread reaches. Instruction n is at address 0xn0, and c[0x0][0x0] holds the parameter."""
     listing = "\n".join(f"/*{16 * index:04x}*/ {line} ;" for index, line in enumerate(lines))
-    return [step.instruction.index for step in Kernel(parse(listing)).walk(struct.pack("I", parameter), {})]
+    return [step[0].index for step in Kernel(parse(listing)).walk(struct.pack("I", parameter), {})]
 
 
 def test_a_loop_runs_as_often_as_its_parameter_says():

@@ -57,7 +57,7 @@ def _timing(instruction: Instruction) -> _Timing:
 class _Warp:
     def __init__(self, path: list[Step], block: int, start: int) -> None:
         self.path, self.block, self.ready = path, block, start
-        self.timings = [_timing(step.instruction) for step in path]
+        self.timings = [_timing(instruction) for instruction, _, _ in path]
         self.issued: list[int] = []  # the cycle of each step so far
         self.scoreboards, self.last_copy, self.copy_groups = [0] * 8, 0, []
 
@@ -103,7 +103,7 @@ def replay(blocks: list[list[list[Step]]], stagger: int = 0) -> list[list[int]]:
                 if pipe_is_free[timing.pipe] > now or (timing.wavefronts and memory_is_free > now + _QUEUE):
                     continue
                 pipe_is_free[timing.pipe] = now + _OCCUPIES.get(timing.pipe, 2)
-                if timing.wavefronts and warp.path[len(warp.issued)].is_on:
+                if timing.wavefronts and warp.path[len(warp.issued)][1]:
                     start = memory_is_free = max(memory_is_free, now) + timing.wavefronts
                 warp.issue(now, start)
                 if warp.ready == _NEVER:
@@ -139,6 +139,6 @@ def latency(launch: Launch, architecture: str = "sm_90") -> int:
     ]
 
     def last(opcode: str) -> int:
-        return max(cycle for step, cycle in steps if step.instruction.opcode == opcode and step.is_on)
+        return max(cycle for (instruction, is_on, _), cycle in steps if instruction.opcode == opcode and is_on)
 
     return last("STG") - last("ACQBULK")

@@ -31,10 +31,8 @@ class UnknownBranch(Exception):
     """The path depends on a value that the walker does not know."""
 
 
-class Step(NamedTuple):
-    instruction: Instruction
-    is_on: bool  # by its predicate; one that depends on data counts as true
-    is_taken: bool
+# An instruction, whether its predicate is true (as one that depends on data counts), and whether it branches.
+Step = tuple[Instruction, bool, bool]
 
 
 class _Values(dict):
@@ -133,7 +131,8 @@ class Kernel:
             instruction, effect = self._code[index], self._effects[index]
             is_taken = instruction.opcode in ("BRA", "BRX", "CALL", "EXIT") and self._is_taken(instruction, values)
             guard = instruction.guard
-            path.append(Step(instruction, values.get(guard.lstrip("!"), "!" not in guard) != ("!" in guard), is_taken))
+            is_on = not guard or values.get(guard.lstrip("!"), "!" not in guard) != ("!" in guard)
+            path.append((instruction, is_on, is_taken))
             index += 1
             if is_taken:
                 if instruction.opcode == "EXIT":
@@ -212,7 +211,7 @@ def trace(
 
 
 def walk(launch: Launch, block: tuple[int, ...] = (0, 0, 0), thread: int = 0) -> list[Instruction]:
-    return [step.instruction for step in trace(launch, block, thread)]
+    return [step[0] for step in trace(launch, block, thread)]
 
 
 def count_instructions(launch: Launch) -> int:

@@ -15,7 +15,7 @@ struct BlockScale {
 };
 
 // Divides without a branch. One Newton step corrects the product with the inverse to the rounded quotient, except in
-// rare cases.
+// rare cases. Inverses get that step too: the hardware's may be an ulp off, which would move values that lie at a tie.
 struct Divisor {
   float value, inverse;
   FUSED_NORM_DEVICE float divide(float dividend) const {
@@ -25,19 +25,18 @@ struct Divisor {
   }
 };
 
-// The hardware's inverse may be an ulp off, which would move values that lie at a tie.
-FUSED_NORM_DEVICE float rounded_inverse(float value) {
-  return Divisor{value, ptx::approximate_inverse(value)}.divide(1.f);
-}
-
 template <BlockFormat kFormat>
 FUSED_NORM_DEVICE BlockScale block_scale(float largest, bool power_of_two, Divisor tensor_scale) {
   constexpr uint32_t kMantissa = 0x7fffff, kInfinity = 0x7f800000;
   if constexpr (kFormat == BlockFormat::kFp8) {
-    float scale = Divisor{kFloat8Max, 1 / kFloat8Max}.divide(MaxMagnitude{}(largest, 1e-10f));
-    const uint32_t dropped = power_of_two ? kMantissa : 0;
-    scale = MaxMagnitude{}(scale, __uint_as_float((__float_as_uint(scale) + dropped) & ~dropped));  // keeps a NaN
-    return {scale, rounded_inverse(scale)};
+    largest = MaxMagnitude{}(largest, 1e-10f);
+    const float scale = Divisor{kFloat8Max, 1 / kFloat8Max}.divide(largest);
+    // The inverse starts from an estimate of the scale, so that it does not wait for the division.
+    const float estimate = ptx::approximate_inverse(largest * (1 / kFloat8Max));
+    const float inverse = fmaf(fmaf(-scale, estimate, 1.f), estimate, estimate);
+    const uint32_t power = (__float_as_uint(scale) + kMantissa) & kInfinity;
+    if (!power_of_two) return {scale, inverse};
+    return {MaxMagnitude{}(scale, __uint_as_float(power)), __uint_as_float((254 << 23) - power)};  // keeping a NaN
   } else if constexpr (kFormat == BlockFormat::kMxFp8) {
     // The exponent of largest / 448, rounded up. 448 is 1.75 * 2**8.
     const uint32_t bits = __float_as_uint(largest), finite = max((bits + kMantissa - 0x600000) >> 23, 8u) - 8;
@@ -76,10 +75,11 @@ class BlockStage {
       if (format() == BlockFormat::kNvFp4) tensor_scale_ = load_tensor_scale();
   }
 
+  FUSED_NORM_DEVICE bool has_padding() const { return format() != BlockFormat::kFp8; }
+
   // For a row beyond the call's. The swizzle has those up to a multiple of kSwizzleRows.
   FUSED_NORM_DEVICE void clear_padding(uint32_t row) const {
-    if (format() == BlockFormat::kFp8 || row / kSwizzleRows != static_cast<uint32_t>(args_.rows - 1) / kSwizzleRows)
-      return;
+    if (row / kSwizzleRows != static_cast<uint32_t>(args_.rows - 1) / kSwizzleRows) return;
     const uint32_t blocks = blocks_in_row(format()), first = blockIdx.y * blockDim.x + threadIdx.x;
     const ptx::Word zeros = 0;
 #pragma unroll 1
@@ -121,17 +121,17 @@ class BlockStage {
   FUSED_NORM_DEVICE void store_as(Values y, const Floats<kCount>& largest, const Tile& tile, uint32_t row) const {
     constexpr uint32_t kWidth = block_width(kFormat), kSharers = Tile::kPacks / kCount;
     const float given = Traits::kGeneral && kFormat == BlockFormat::kNvFp4 ? load_tensor_scale() : tensor_scale_;
-    const Divisor tensor_scale{given, rounded_inverse(given)};
+    const Divisor tensor_scale{given, Divisor{given, ptx::approximate_inverse(given)}.divide(1.f)};
     const uint32_t first = keep_inside_loop(columns_.column(0));
     unrolled<kCount>([&](int i) {
       const BlockScale scale = block_scale<kFormat>(largest[i], args_.blocks.power_of_two, tensor_scale);
-      const uint32_t own = i * kSharers + threadIdx.x % kSharers, column = first + own * blockDim.x * Tile::kPack;
-      const bool is_first_copy = kSharers * Tile::kPack == kWidth || column % kWidth < kSharers * Tile::kPack;
-      store_scale<kFormat>(scale.stored, row, column / kWidth, tile.has(own) && is_first_copy);
       unrolled<kSharers>([&](int lane) {
         const float inverse = kSharers > 1 ? __shfl_sync(~0u, scale.inverse, lane, kSharers) : scale.inverse;
         unrolled<Tile::kPack>([&](int j) { y[(i * kSharers + lane) * Tile::kPack + j] *= inverse; });
       });
+      const uint32_t own = i * kSharers + threadIdx.x % kSharers, column = first + own * blockDim.x * Tile::kPack;
+      const bool is_first_copy = kSharers * Tile::kPack == kWidth || column % kWidth < kSharers * Tile::kPack;
+      store_scale<kFormat>(scale.stored, row, column / kWidth, tile.has(own) && is_first_copy);
     });
     if (Traits::kGeneral && kFormat != BlockFormat::kFp8 && tile.has(0) && tile.column(0) == 0) {
 #pragma unroll 1
@@ -139,8 +139,9 @@ class BlockStage {
         store_scale<kFormat>(0.f, row, block, true);
     }
     using Value = std::conditional_t<kFormat == BlockFormat::kNvFp4, Float4, Float8>;
-    char* const values = args_.blocks.values + bytes_in<Value>(first);
-    tile.template store<Value>(ptx::advance(values, row, bytes_in<Value>(args_.width)), {}, y);
+    constexpr uint32_t kPerByte = 8 / Value::kBits;
+    char* const values = args_.blocks.values + first / kPerByte;
+    tile.template store<Value>(ptx::advance(values, row, args_.width / kPerByte), {}, y);
   }
 
   // A general instance has no registers for the offsets that nvcc would otherwise work out before the loop.
@@ -207,7 +208,8 @@ class BlockStage {
   template <BlockFormat kFormat>
   FUSED_NORM_DEVICE void store_scale(ptx::Word scale, uint32_t row, uint32_t block, bool on) const {
     if constexpr (kFormat == BlockFormat::kFp8)
-      ptx::store_global<4>(args_.blocks.scales + (uint64_t{block} * args_.blocks.scale_stride + row) * 4, &scale, on);
+      ptx::store_global<4>(
+          ptx::advance(ptx::advance(args_.blocks.scales, row, 4), args_.blocks.scale_stride, block * 4), &scale, on);
     else
       ptx::store_global<1>(scale_at(row, block, blocks_in_row(kFormat)), &scale, on);
   }

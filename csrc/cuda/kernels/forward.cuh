@@ -55,7 +55,8 @@ __global__ void __launch_bounds__((Schedule<Traits>::kLaunchBound), 1)
   const BlockStage<Traits> block_stage(launch, columns);
   schedule.start();
   if constexpr (Traits::kBlockScaled)
-    if (!schedule.take_padding_rows([&](uint32_t row) { block_stage.clear_padding(row); })) return;
+    if (block_stage.has_padding() && !schedule.take_padding_rows([&](uint32_t row) { block_stage.clear_padding(row); }))
+      return;
 
   do {
     const auto row = schedule.row();
