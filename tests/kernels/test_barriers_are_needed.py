@@ -32,7 +32,7 @@ FUSED_KERNELS = {
 WAITS = {
     "bar.sync": (
         rb"bar\.sync\s+0;",
-        {"looping": 2, "one_shot": 1, "backward": 6, "finalize": 1, "multiplier": 2, "blocks": 5},
+        {"looping": 2, "one_shot": 1, "backward": 6, "finalize": 1, "multiplier": 2, "blocks": 4},
     ),
     "cp.async.wait_group": (rb"cp\.async\.wait_group \d;", {"looping": 4, "backward": 4}),
     "cp.async.commit_group": (rb"cp\.async\.commit_group;", {"looping": 2, "backward": 2}),
@@ -74,6 +74,7 @@ def run_cases():
         case.check()
         for quantized in (fused_norm.quantized_layer_norm, fused_norm.quantized_rms_norm):
             quantized(case.input.repeat(4, 1), 768, format="fp8_1x128", persistent=True)
+            quantized(case.input.view(-1, 128), 128, format="fp8_1x128", persistent=True)  # no barrier in its reduction
     with simulator.simulate("sm_90", sm_count=20), tuned(gpu.module, backward_min_rows=1):
         check((40, 2048))  # with more partial rows than one warp of finalize takes
 

@@ -197,7 +197,8 @@ class BlockStage {
         largest[k] = MaxMagnitude{}(largest[k], theirs);
       });
     }
-    __syncthreads();
+    // No barrier is needed here. A row of one subwarp reads only its threads' own entries, and any other row passes the
+    // barrier of its reduction before it writes them again.
     return largest;
   }
 
