@@ -99,6 +99,11 @@ def _round_up(number: int, step: int) -> int:
     return (number + step - 1) // step * step
 
 
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """With deterministic algorithms torch fills what it allocates. It cannot fill FP4, nor FP8 in torch 2.4."""
+    return torch.empty(shape, dtype=torch.uint8, device=device).view(dtype)
+
+
 def allocate(input: Tensor, options: Any) -> Tensors:
     """Empty values and scales."""
     format, width = _FORMATS[options.format], math.prod(options.shape)
@@ -108,11 +113,8 @@ def allocate(input: Tensor, options: Any) -> Tensors:
         scales = torch.empty_strided((rows, columns), strides, dtype=format.scales, device=input.device)
     else:
         size = _round_up(rows, _TILE_ROWS) * _round_up(columns, _TILE_COLUMNS)
-        scales = torch.empty(size, dtype=format.scales, device=input.device)
-    if format.per_byte == 1:
-        values = torch.empty((rows, width), dtype=format.values, device=input.device)
-    else:  # with deterministic algorithms torch fills what it allocates, and it cannot fill FP4
-        values = torch.empty((rows, width // 2), dtype=torch.uint8, device=input.device).view(format.values)
+        scales = _empty((size,), format.scales, input.device)
+    values = _empty((rows, width // format.per_byte), format.values, input.device)
     return {"values": values, "scales": scales}
 
 

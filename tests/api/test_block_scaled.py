@@ -135,6 +135,7 @@ def test_any_layout_gives_the_same_bytes(backend, format):
     assert_same_bytes(quantized(x, (2, 128), format=format), quantized(x.flatten(1), 256, format=format))
 
 
+@pytest.mark.skipif(torch.__version__.startswith("2.4."), reason="in this mode torch 2.4 cannot convert to FP8")
 @pytest.mark.parametrize("format", BLOCKS)
 def test_with_deterministic_algorithms(backend, format):
     torch.use_deterministic_algorithms(True)
