@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fused_norm
-from fused_norm.compat import apex, megatron, tgi
+from fused_norm.compat import apex, fla, flash_attn, mamba_ssm, megatron, tgi
 
 FOLDER = Path(__file__).parent / "saved"
 
@@ -48,11 +48,33 @@ KINDS = {
     "megatron.FusedNorm": megatron_core_norm,
     "tgi.FastLayerNorm": lambda: tgi.FastLayerNorm(16, 0.1),
     "tgi.FastRMSNorm": lambda: tgi.FastRMSNorm(torch.ones(16), 0.1),
+    "FastLayerNorm in groups": lambda: fused_norm.FastLayerNorm(16, 0.1, True, group_size=4, round_before_weight=True),
+    "FastGatedRMSNorm": lambda: fused_norm.FastGatedRMSNorm(16, activation="sigmoid", gate_first=True, group_size=8),
+    "flash_attn.RMSNorm": lambda: flash_attn.RMSNorm(16, 0.1, zero_centered_weight=True),
+    "mamba_ssm.RMSNorm": lambda: mamba_ssm.RMSNorm(16, 0.1),
+    "mamba_ssm.LayerNormGated": lambda: mamba_ssm.LayerNormGated(16, 0.1, group_size=4),
+    "mamba_ssm.RMSNormGated": lambda: mamba_ssm.RMSNormGated(16, 0.1, norm_before_gate=False),
+    "fla.FusedLayerNormGated": lambda: fla.FusedLayerNormGated(16, bias=True, activation="sigmoid", eps=0.1),
+    "fla.FusedRMSNormGated": lambda: fla.FusedRMSNormGated(16, eps=0.1),
+    "fla.FusedLayerNormSwishGate": lambda: fla.FusedLayerNormSwishGate(16, eps=0.1),
+    "fla.FusedRMSNormSwishGate": lambda: fla.FusedRMSNormSwishGate(16, eps=0.1),
+    "fla.RMSNormGated": lambda: fla.RMSNormGated(16, 0.1, group_size=8),
+    "fla.L2Norm": lambda: fla.L2Norm(0.1),
 }
 
 
 def describe(module):
     return repr(module), [getattr(parameter, "sequence_parallel", None) for parameter in module.parameters()]
+
+
+def run(kind, module, input):
+    return module(input, input.cos()) if "Gate" in kind else module(input)
+
+
+def gradients(kind, module, input):
+    leaves = [input.detach().requires_grad_(), *module.requires_grad_().parameters()]
+    output = run(kind, module, leaves[0])
+    return torch.autograd.grad((output[0] if isinstance(output, tuple) else output).sin().sum(), leaves)
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pt")), ids=lambda path: path.stem)
@@ -64,8 +86,10 @@ def test_pickled_modules_and_state_dicts(native, path):
         assert describe(pickled) == describe(fresh), kind
         for module in (pickled, fresh):
             calls = native.calls
-            torch.testing.assert_close(module(saved["input"]), output, msg=kind)
+            torch.testing.assert_close(run(kind, module, saved["input"]), output, msg=kind)
             assert native.calls == calls + 1, kind
+            if "gradients" in saved:  # the first file has none
+                torch.testing.assert_close(gradients(kind, module, saved["input"]), saved["gradients"][kind], msg=kind)
 
 
 def test_every_kind_has_been_saved():
@@ -81,9 +105,10 @@ def save_this_release():
         module = make().requires_grad_(False)
         for parameter in module.parameters():
             parameter.normal_(1, 0.3)
-        modules[kind] = (module, module.state_dict(), module(input))
+        modules[kind] = (module, module.state_dict(), run(kind, module, input))
+    found = {kind: gradients(kind, module, input) for kind, (module, _, _) in modules.items()}
     with (FOLDER / f"{fused_norm.__version__}.pt").open("xb") as file:
-        torch.save({"input": input, "modules": modules}, file)
+        torch.save({"input": input, "modules": modules, "gradients": found}, file)
 
 
 if __name__ == "__main__":
