@@ -47,6 +47,15 @@ def backward(
     return route.backward(tensors, dict(wanted), options)
 
 
+def check_beta(beta: Tensor | None, from_output: bool) -> None:
+    """For the calls whose forward adds a beta. Taking a missing one for zero would give wrong gradients."""
+    if from_output and beta is None:
+        raise TypeError(
+            "beta must be a Tensor with memory_efficient=True, which subtracts it from the output, got None. "
+            "Pass zeros if forward had no beta."
+        )
+
+
 def finish(partial: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """A parameter's gradient, and the [1, width] table of partial sums that some libraries return beside it."""
     return partial.to(dtype, copy=True), partial.unsqueeze(0)

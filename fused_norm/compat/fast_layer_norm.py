@@ -27,6 +27,7 @@ def ln_bwd(
 ) -> list[Tensor]:
     """Returns [dx, dgamma, dbeta, dgamma_part, dbeta_part]."""
     dtype, wide = dtype_of("gamma", gamma), statistics_dtype(gamma)
+    _raw.check_beta(beta, memory_efficient)
     options = Options(gamma.shape, True, 0.0)
     tensors = {"grad_output": dz, "weight": gamma, "bias": beta}
     wanted = {"grad_input": dtype_of("input", x_or_z), "grad_weight": wide, "grad_bias": wide}

@@ -111,6 +111,8 @@ def backward_affine(
     memory_efficient: bool = False,
 ) -> list[Tensor]:
     """Returns [dx, dgamma, dbeta]."""
+    dtype_of("gamma", gamma)
+    _raw.check_beta(beta, memory_efficient)
     return _backward(True, dout, mean, invvar, input_or_output, shape, gamma, beta, eps, memory_efficient)
 
 
@@ -131,4 +133,5 @@ def rms_backward_affine(
     memory_efficient: bool = False,
 ) -> list[Tensor]:
     """Returns [dx, dgamma]."""
+    dtype_of("gamma", gamma)
     return _backward(False, dout, None, invvar, input_or_output, shape, gamma, None, eps, memory_efficient)

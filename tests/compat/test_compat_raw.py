@@ -1,10 +1,12 @@
 """The compiled modules whose callers carry the statistics: apex's two, and lightop."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from compat_cases import BF16, EPS, FP16, FP32, WIDTH, assert_accurate, assert_near, assert_statistics, parameter, rows
 
-from fused_norm.compat import fast_layer_norm, fused_layer_norm_cuda, lightop
+from fused_norm.compat import dropout_layer_norm, fast_layer_norm, fused_layer_norm_cuda, lightop
 
 SHAPE = (4, 9)
 
@@ -129,3 +131,32 @@ def test_lightop_does_not_round_eps(backend):
     x, weight = rows(backend, FP16) * 1e-4, parameter(backend, FP16)
     assert_accurate(x, weight, None, 1e-8, False, output=lightop.rmsnorm_forward(x, weight, eps=1e-8)[0])
     assert_accurate(x, weight, None, 1e-5, False, output=lightop.rmsnorm_forward(x, weight)[0])
+
+
+@pytest.mark.parametrize("memory_efficient", [False, True])
+def test_a_backward_refuses_to_go_without_an_operand_that_it_needs(memory_efficient):
+    x, parameters, statistics = torch.randn(3, 8), torch.ones(8), torch.ones(3)
+    given = {"dy": x, "saved": x, "rstd": statistics, "gamma": parameters, "mean": statistics, "beta": parameters}
+    raw, rest = fused_layer_norm_cuda, (EPS, memory_efficient)
+    centered = "beta" if memory_efficient else "mean"
+    needs = {
+        lambda o: fast_layer_norm.ln_bwd(o.dy, o.saved, o.mean, o.rstd, o.gamma, o.beta, rest[1]): ["gamma", centered],
+        lambda o: raw.backward_affine(o.dy, o.mean, o.rstd, o.saved, 8, o.gamma, o.beta, *rest): ["gamma", centered],
+        lambda o: raw.backward(o.dy, o.mean, o.rstd, o.saved, 8, *rest): [] if memory_efficient else ["mean"],
+        lambda o: raw.rms_backward_affine(o.dy, o.rstd, o.saved, 8, o.gamma, *rest): ["gamma"],
+        lambda o: raw.rms_backward(o.dy, o.rstd, o.saved, 8, *rest): [],
+        lambda o: lightop.rmsnorm_backward(o.dy, o.saved, o.rstd, o.gamma): ["gamma"],
+        lambda o: dropout_layer_norm.dropout_add_ln_bwd(
+            o.dy, None, o.saved, None, None, o.mean, o.rstd, o.gamma, None, None, None, None, 0.0, 1.0, 0, False
+        ): ["gamma", "mean"],
+        lambda o: dropout_layer_norm.dropout_add_ln_parallel_residual_bwd(
+            o.dy, None, None, o.saved, None, None, o.mean, o.rstd, o.gamma, None, 0.0, False, False
+        ): ["gamma", "mean"],
+    }
+    for call, names in needs.items():
+        needed = {name: given[name] for name in ("dy", "saved", "rstd", *names)}
+        least = {**dict.fromkeys(given), **needed}
+        torch.testing.assert_close(call(SimpleNamespace(**least))[0], call(SimpleNamespace(**given))[0])
+        for name in needed:
+            with pytest.raises(TypeError, match="must be a Tensor"):
+                call(SimpleNamespace(**{**given, name: None}))
