@@ -1,4 +1,4 @@
-"""`flash_attn.ops.triton.layer_norm`. The output has x's dtype, also under autocast."""
+"""`flash_attn.ops.triton.layer_norm`. A norm has x's dtype, also under autocast."""
 
 from typing import Any
 
@@ -7,11 +7,14 @@ from torch import Tensor
 
 from .. import functional
 from .._core import arguments
+from .._core.call import output_dtype
 from . import _masks
 from ._affine import RowNorm, row_shape
 from ._dtypes import dtype_of, stream_dtype
+from ._linear import project
+from ._writes import copy_all
 
-__all__ = ["RMSNorm", "layer_norm_fn", "rms_norm_fn"]
+__all__ = ["RMSNorm", "layer_norm_fn", "layer_norm_linear_fn", "rms_norm_fn"]
 
 
 def layer_norm_fn(
@@ -43,9 +46,10 @@ def layer_norm_fn(
     add_norm = functional.add_rms_norm if is_rms_norm else functional.add_layer_norm
     y, total = add_norm(x, residual, shape, weight, bias=bias, **adding, **options)
     second = [] if weight1 is None else [add_norm(total, None, shape, weight1, bias=bias1, **options)[0]]
-    if residual_out is not None:  # before `out`, which may be the x that stands for the sum
-        total = residual_out.copy_(total)
-    results = [y if out is None else out.copy_(y), *second, *([total] if prenorm else [])]
+    copy_all(residual_out=(residual_out, total), out=(out, y))  # `out` is last: it may be the x that stands for the sum
+    results = [y if out is None else out, *second]
+    if prenorm:
+        results.append(total if residual_out is None else residual_out)
     if return_dropout_mask:
         return (*results, *[None if mask is None else mask.bool() for mask in masks])
     return results[0] if len(results) == 1 else tuple(results)
@@ -72,6 +76,20 @@ def rms_norm_fn(
         x, weight, bias, residual, x1, weight1, bias1, eps, dropout_p, rowscale, prenorm, residual_in_fp32,
         zero_centered_weight, True, return_dropout_mask, out_dtype, out, residual_out,
     )  # fmt: skip
+
+
+def layer_norm_linear_fn(
+    x: Tensor, norm_weight: Tensor | None, norm_bias: Tensor | None, linear_weight: Tensor, linear_bias: Tensor | None,
+    residual: Tensor | None = None, eps: float = 1e-6, prenorm: bool = False, residual_in_fp32: bool = False,
+    is_rms_norm: bool = False,
+) -> Any:  # fmt: skip
+    """`layer_norm_fn` and then a linear layer, which follows autocast."""
+    y, total = layer_norm_fn(
+        x, norm_weight, norm_bias, residual, eps=eps, prenorm=True, residual_in_fp32=residual_in_fp32,
+        is_rms_norm=is_rms_norm, out_dtype=output_dtype(x),
+    )  # fmt: skip
+    y = project(y, linear_weight, linear_bias)
+    return (y, total) if prenorm else y
 
 
 class RMSNorm(RowNorm):

@@ -8,6 +8,7 @@ from .._core import arguments
 from .._routing.context import without_gradients
 from ._affine import row_shape
 from ._dtypes import dtype_of
+from ._writes import copy_all
 
 __all__ = [
     "fused_add_rmsnorm", "fused_add_rmsnorm_quant", "gemma_fused_add_rmsnorm", "gemma_rmsnorm", "layernorm",
@@ -84,9 +85,7 @@ def _quantize(
         norm = functional.add_rms_norm if is_rms_norm else functional.add_layer_norm
         y, total = norm(input, residual, shape, weight, bias=bias, eps=eps, residual_dtype=dtype, out_dtype=scale.dtype)
         y = y.div_(scale.reshape(())).clamp_(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max)
-    if residual is not None and total is not None:
-        residual.copy_(total)
-    out.copy_(y)
+    copy_all(residual=(residual, input if total is None else total), out=(out, y))
 
 
 def rmsnorm_quant(
