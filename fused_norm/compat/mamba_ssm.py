@@ -1,4 +1,4 @@
-"""`mamba_ssm.ops.triton.layer_norm` and `layernorm_gated`. The output has x's dtype, also under autocast.
+"""`mamba_ssm.ops.triton.layer_norm` and `layernorm_gated`. A norm has x's dtype, also under autocast.
 
 Both modules have a class named RMSNorm, so the gated classes are named RMSNormGated and LayerNormGated here.
 """
@@ -11,8 +11,12 @@ from torch import Tensor
 from .. import functional
 from . import flash_attn
 from ._affine import RowNorm, row_shape
+from .flash_attn import layer_norm_linear_fn
 
-__all__ = ["LayerNormGated", "RMSNorm", "RMSNormGated", "layer_norm_fn", "layernorm_fn", "rms_norm_fn", "rmsnorm_fn"]
+__all__ = [
+    "LayerNormGated", "RMSNorm", "RMSNormGated", "layer_norm_fn", "layer_norm_linear_fn", "layernorm_fn", "rms_norm_fn",
+    "rmsnorm_fn",
+]  # fmt: skip
 
 
 def layer_norm_fn(

@@ -86,6 +86,16 @@ def test_the_stand_ins_for_triton_kernels_compile_to_one_graph():
     torch.testing.assert_close(results(compiled(model)), results(model), rtol=1e-4, atol=1e-5)
 
 
+def test_flas_grouped_and_linear_forms_compile_to_one_graph():
+    grouped, projected, gated = fla.GroupNorm(2, 8), fla.RMSNormLinear(8), fla.FusedRMSNormGatedLinear(8)
+    x, weight = torch.randn(3, 2, 8), torch.randn(8, 16)
+
+    def model(x):
+        return gated(projected(grouped(x, x), weight[:, :8], None), x.flatten(1), weight)
+
+    torch.testing.assert_close(compiled(model)(x), model(x))
+
+
 @pytest.mark.skipif(importlib.util.find_spec("fla") is not None, reason="fla is really installed")
 def test_find_spec_does_not_break_the_graph_while_it_is_wrapped(request):
     request.addfinalizer(compat.uninstall)

@@ -1,5 +1,6 @@
 """What the stand-ins keep of the replaced libraries: their signatures, and their refusal of parameters for each row."""
 
+import operator
 from types import SimpleNamespace
 
 import pytest
@@ -22,7 +23,7 @@ from fused_norm.compat import (
     vllm,
 )
 
-# As in flash-attn 2.8.3, mamba-ssm 2.3.2, fla-core 0.6.2 and flashinfer 0.7.8.
+# As in flash-attn 2.8.3, mamba-ssm 2.3.2 and 1.2.2, fla-core 0.6.2 and flashinfer 0.7.8.
 ADD = (
     "x, weight, bias, residual=None, x1=None, weight1=None, bias1=None, eps=1e-06, dropout_p=0.0, rowscale=None, "
     "prenorm=False, residual_in_fp32=False"
@@ -33,12 +34,19 @@ FACTORY = "device=None, dtype=None"
 MAMBA = "x, weight, bias, z=None, eps=1e-06, group_size=None, norm_before_gate=True"
 GROUPS = "hidden_size, eps=1e-05, group_size=None"
 AFFINE = "hidden_size, elementwise_affine=True"
+PLAIN = "residual=None, eps=1e-05, prenorm=False, residual_in_fp32=False"
+MAMBA_1 = "residual=None, eps=1e-06, prenorm=False, residual_in_fp32=False, is_rms_norm=False"
+LINEAR = "norm_weight, norm_bias, linear_weight, linear_bias"
+NORM = "elementwise_affine=True, bias=False, eps=1e-05"
 PDL = "eps=1e-06, enable_pdl=None"
 SIGNATURES = {
     "flash_attn.layer_norm_fn": f"{ADD}, zero_centered_weight=False, is_rms_norm=False, {OUT}",
     "flash_attn.rms_norm_fn": f"{ADD}, zero_centered_weight=False, {OUT}",
     "flash_attn.RMSNorm": f"hidden_size, eps=1e-05, dropout_p=0.0, zero_centered_weight=False, {FACTORY}",
     "flash_attn.RMSNorm.forward": f"self, x, {STREAM}",
+    "flash_attn.layer_norm_linear_fn": f"x, {LINEAR}, {MAMBA_1}",
+    "mamba_ssm_v1.layer_norm_fn": f"x, weight, bias, {MAMBA_1}",
+    "mamba_ssm_v1.rms_norm_fn": f"x, weight, bias, {STREAM}, eps=1e-06",
     "mamba_ssm.layer_norm_fn": f"{ADD}, is_rms_norm=False, return_dropout_mask=False",
     "mamba_ssm.rms_norm_fn": f"{ADD}, return_dropout_mask=False",
     "mamba_ssm.RMSNorm": f"hidden_size, eps=1e-05, dropout_p=0.0, {FACTORY}",
@@ -47,6 +55,29 @@ SIGNATURES = {
     "mamba_ssm.LayerNormGated": f"{GROUPS}, norm_before_gate=True, {FACTORY}",
     "mamba_ssm.RMSNormGated": f"{GROUPS}, norm_before_gate=True, {FACTORY}",
     "mamba_ssm.RMSNormGated.forward": "self, x, z=None",
+    "fla.layer_norm": f"x, weight, bias, {PLAIN}, is_rms_norm=False",
+    "fla.rms_norm": f"x, weight, bias, {PLAIN}",
+    "fla.group_norm": f"x, weight, bias, {PLAIN}, is_rms_norm=False, num_groups=1",
+    "fla.layer_norm_linear": f"x, {LINEAR}, {PLAIN}, is_rms_norm=False, num_groups=1",
+    "fla.group_norm_linear": f"x, {LINEAR}, {PLAIN}, is_rms_norm=False, num_groups=1",
+    "fla.rms_norm_linear": f"x, {LINEAR}, {PLAIN}",
+    "fla.LayerNorm": f"hidden_size, {NORM}, {FACTORY}",
+    "fla.RMSNorm": f"hidden_size, {NORM}, {FACTORY}, *, zero_centered_weight=False",
+    "fla.RMSNorm.forward": f"self, x, {STREAM}",
+    "fla.GroupNorm": f"num_groups, hidden_size, {NORM}, is_rms_norm=False, {FACTORY}",
+    "fla.LayerNormLinear": f"hidden_size, {NORM}, {FACTORY}",
+    "fla.RMSNormLinear": f"hidden_size, {NORM}, {FACTORY}",
+    "fla.RMSNormLinear.forward": f"self, x, weight, bias, {STREAM}",
+    "fla.GroupNormLinear": f"num_groups, hidden_size, {NORM}, is_rms_norm=False, {FACTORY}",
+    "fla.layer_norm_gated_linear": f"x, g, {LINEAR}=None, activation='swish', {STREAM}, eps=1e-06",
+    "fla.rms_norm_gated_linear": f"x, g, {LINEAR}=None, activation='swish', {STREAM}, eps=1e-06",
+    "fla.layer_norm_swish_gate_linear": f"x, g, {LINEAR}, {STREAM}, eps=1e-06",
+    "fla.rms_norm_swish_gate_linear": f"x, g, {LINEAR}, {STREAM}, eps=1e-06",
+    "fla.FusedLayerNormGatedLinear": f"{AFFINE}, eps=1e-05, {FACTORY}, bias=False, activation='swish'",
+    "fla.FusedLayerNormSwishGateLinear": f"{AFFINE}, eps=1e-05, {FACTORY}, bias=False",
+    "fla.FusedRMSNormGatedLinear": f"{AFFINE}, eps=1e-05, {FACTORY}, activation='swish'",
+    "fla.FusedRMSNormGatedLinear.forward": f"self, x, g, weight=None, bias=None, {STREAM}",
+    "fla.FusedRMSNormSwishGateLinear": f"{AFFINE}, eps=1e-05, {FACTORY}",
     "fla.layer_norm_gated": f"x, g, weight, bias, activation='swish', {STREAM}, eps=1e-06",
     "fla.rms_norm_gated": f"x, g, weight, bias, activation='swish', {STREAM}, eps=1e-06",
     "fla.FusedLayerNormGated": f"{AFFINE}, bias=False, activation='swish', eps=1e-05, {FACTORY}",
@@ -70,7 +101,7 @@ SIGNATURES = {
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signature(name):
-    assert parameters_of(eval(name, vars(compat))) == SIGNATURES[name]
+    assert parameters_of(operator.attrgetter(name)(compat)) == SIGNATURES[name]
 
 
 def holding(module, **parameters):
@@ -117,6 +148,7 @@ CALLS = [
     lambda x, w, p: flash_attn.rms_norm_fn(x, p, None),
     lambda x, w, p: flash_attn.layer_norm_fn(x, w, w, weight1=w, bias1=p),
     lambda x, w, p: mamba_ssm.rmsnorm_fn(x, p, None, x),
+    lambda x, w, p: fla.group_norm(x, w, p, num_groups=2),
     lambda x, w, p: fla.layer_norm_gated(x, x, w, p),
     lambda x, w, p: flashinfer.rmsnorm(x, p),
     lambda x, w, p: flashinfer.fused_add_rmsnorm(x.clone(), x.clone(), p),

@@ -18,7 +18,7 @@ from compat_cases import (
     rows,
 )
 
-from fused_norm.compat import flash_attn, mamba_ssm
+from fused_norm.compat import flash_attn, mamba_ssm, mamba_ssm_v1
 
 SHAPE = (2, 3, WIDTH)
 each_library = pytest.mark.parametrize("library", [flash_attn, mamba_ssm], ids=["flash_attn", "mamba_ssm"])
@@ -156,3 +156,15 @@ def test_a_zero_centered_module_starts_as_the_plain_norm(backend):
     module, x = flash_attn.RMSNorm(WIDTH, EPS, zero_centered_weight=True, device=backend.device), rows(backend)
     assert not module.weight.any()
     assert_accurate(x, None, None, EPS, False, output=module(x))
+
+
+def test_mamba_1_takes_its_arguments_in_other_positions(backend):
+    x, residual, weight, bias = operands = leaves(backend, 2, 2)
+    results = [
+        *mamba_ssm_v1.layer_norm_fn(x, weight, bias, residual, EPS, True),
+        *mamba_ssm_v1.rms_norm_fn(x, weight, bias, residual, True, False, EPS),
+    ]
+    total = x.double() + residual
+    expected = [norm64(total, weight, bias, True), total, norm64(total, weight, bias, False), total]
+    assert_same_function(results, expected, *operands)
+    assert mamba_ssm_v1.rms_norm_fn(x.bfloat16(), weight, None, None, True, True)[1].dtype == FP32

@@ -96,9 +96,12 @@ def test_fla_normalizes_the_rounded_sum(backend, residual_dtype, in_fp32, sum_dt
     assert torch.equal(fla.rms_norm_gated(x, g, None, None, "swish", residual, False, in_fp32, EPS), y)
 
 
-def test_fla_takes_a_gate_with_its_heads_merged(backend):
+@pytest.mark.parametrize(
+    "shape", [(2, 3 * WIDTH), (1, 6, WIDTH), (2, 1, 3 * WIDTH), (6, 3, 24), (2, 3, 3, 24)], ids=str
+)
+def test_fla_takes_a_gate_with_its_heads_or_tokens_merged_or_split(backend, shape):
     x, _, weight, _ = operands(backend)
-    g = rows(backend, shape=(2, 3 * WIDTH), grad=True)
+    g = rows(backend, shape=shape, grad=True)
     expected = norm64(x, weight, None, False) * silu(g.double().view(SHAPE))
     assert_same_function([fla.rms_norm_gated(x, g, weight, None, eps=EPS)], [expected], x, g, weight)
 

@@ -1,4 +1,5 @@
 import importlib
+import importlib.machinery
 import importlib.metadata
 import importlib.util
 import sys
@@ -71,6 +72,11 @@ def test_importing_installs_nothing():
         ("flash_attn.ops.triton.layer_norm", compat.flash_attn, "layer_norm_fn rms_norm_fn RMSNorm"),
         ("mamba_ssm.ops.triton.layer_norm", compat.mamba_ssm, "layer_norm_fn rms_norm_fn RMSNorm"),
         ("mamba_ssm.ops.triton.layernorm_gated", compat.mamba_ssm, "layernorm_fn rmsnorm_fn"),
+        ("mamba_ssm.ops.triton.layernorm", compat.mamba_ssm_v1, "layer_norm_fn rms_norm_fn RMSNorm"),
+        ("fla.modules", compat.fla, "RMSNorm LayerNorm GroupNorm RMSNormLinear FusedRMSNormSwishGateLinear"),
+        ("fla.modules.layernorm", compat.fla, "group_norm layer_norm rms_norm_linear RMSNorm"),
+        ("fla.modules.norm.layernorm", compat.fla, "rms_norm_linear GroupNormLinear"),
+        ("fla.modules.norm.fused_norm_gate", compat.fla, "rms_norm_swish_gate_linear"),
         ("fla.modules", compat.fla, "FusedLayerNormGated FusedRMSNormGated FusedRMSNormSwishGate L2Norm"),
         ("fla.modules.fused_norm_gate", compat.fla, "FusedRMSNormGated layer_norm_gated rms_norm_gated"),
         ("fla.modules.l2norm", compat.fla, "L2Norm l2_norm l2norm"),
@@ -215,3 +221,91 @@ def test_a_real_mamba_keeps_its_scan_and_its_classes_which_then_call_us(really_i
     torch.testing.assert_close(RMSNorm().forward(torch.full((1, 4), 3.0)), torch.ones(1, 4))
     compat.uninstall()
     assert RMSNorm().forward(None) == "real"
+
+
+@pytest.mark.parametrize(
+    "library, source",
+    [("apex", compat.apex), ("fla", compat.fla), ("mamba_ssm", compat.mamba_ssm), ("mamba_ssm", compat.mamba_ssm_v1)],
+)
+def test_all_that_a_stand_in_has_is_installed_somewhere(library, source):
+    compat.install(library)
+    installed = {id(value) for name in loaded() for value in vars(sys.modules[name]).values()}
+    assert [name for name in source.__all__ if id(getattr(source, name)) not in installed] == []
+
+
+def test_other_wrappers_of_find_spec_stay_in_force(monkeypatch):
+    def hide(hidden):
+        inner = importlib.util.find_spec
+        monkeypatch.setattr(importlib.util, "find_spec", lambda *given: None if given[0] == hidden else inner(*given))
+
+    def found():
+        return [name for name in ("json", "csv", "fla", "flash_attn", "ast") if importlib.util.find_spec(name)]
+
+    hide("json")
+    compat.install("fla")
+    assert found() == ["csv", "ast"]
+    hide("csv")
+    compat.install("flash_attn")
+    assert found() == ["ast"]
+    compat.uninstall()
+    assert found() == ["ast"]
+    sys.modules["fla"] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("fla", None))
+    assert found() == ["fla", "ast"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("imported_before", [False, True])
+@pytest.mark.parametrize(
+    "path, name, source",
+    [
+        ("mamba_ssm.ops.triton.layer_norm", "layer_norm_fn", compat.mamba_ssm),
+        ("mamba_ssm.ops.triton.layernorm", "rms_norm_fn", compat.mamba_ssm_v1),
+        ("flash_attn.ops.triton.layer_norm", "layer_norm_fn", compat.flash_attn),
+        ("fla.modules.layernorm", "rms_norm_linear", compat.fla),
+        ("fla.modules.norm.l2norm", "l2_norm", compat.fla),
+        ("flashinfer.norm", "rmsnorm", compat.flashinfer),
+        ("apex.normalization.fused_layer_norm", "FusedLayerNorm", compat.apex),
+        ("vllm._custom_ops", "rms_norm", compat.vllm),
+        ("intel_extension_for_pytorch.llm.functional", "add_rms_norm", compat.ipex),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_blocks_that_a_package_imports_itself_get_our_norms(really_install, imported_before, path, name, source):
+    library, *_ = parts = path.split(".")
+    really_install(
+        {
+            **{"/".join([*parts[:depth], "__init__.py"]): "" for depth in range(2, len(parts))},
+            "/".join(parts) + ".py": f"class {name}: pass" if name[0].isupper() else f"def {name}(): pass",
+            f"{library}/block.py": f"from {path} import {name}, {name} as alias",
+            f"{library}/namesake.py": f"def {name}(): pass",
+            f"{library}/__init__.py": "from . import block, namesake",
+        }
+    )
+    if imported_before:
+        importlib.import_module(library)
+    compat.install(library)
+    compat.install(library)
+    package = sys.modules[library]
+    assert getattr(package.block, name) is package.block.alias is getattr(source, name)
+    assert getattr(package.namesake, name).__module__ == f"{library}.namesake"
+    compat.uninstall()
+    assert getattr(package.block, name) is package.block.alias is getattr(sys.modules[path], name)
+    assert package.block.alias.__module__ == path
+
+
+@pytest.mark.parametrize(
+    "real, added",
+    [
+        (None, "mamba_ssm.ops.triton.layernorm"),
+        ("mamba_ssm.ops.triton.layer_norm", "mamba_ssm.ops.triton.layernorm"),
+        ("mamba_ssm.ops.triton.layernorm", "mamba_ssm.ops.triton.layer_norm"),
+        ("fla.modules.layernorm", "fla.modules.norm.layernorm"),
+    ],
+)
+def test_a_norm_has_one_class_under_the_paths_of_all_releases(really_install, real, added):
+    """Otherwise a block's `isinstance` would take it for LayerNorm."""
+    if real:
+        really_install({real.replace(".", "/") + ".py": "class RMSNorm: pass"})
+    compat.install(added.partition(".")[0])
+    kind = sys.modules[real or "mamba_ssm.ops.triton.layer_norm"].RMSNorm
+    assert sys.modules[added].RMSNorm is kind and kind.__module__ == (real or compat.mamba_ssm.__name__)
