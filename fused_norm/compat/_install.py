@@ -59,7 +59,10 @@ def _stand_in(name: str, is_package: bool, failure: Exception) -> ModuleType:
             )
     elif name in KERNEL_LIBRARIES:
         _hide(spec)
-    return importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    if spec.submodule_search_locations is not None:
+        del module.__file__  # None, on which `inspect` raises if it has seen the real package's file
+    return module
 
 
 def _load(name: str, is_package: bool) -> None:

@@ -2,6 +2,7 @@ import importlib
 import importlib.machinery
 import importlib.metadata
 import importlib.util
+import inspect
 import sys
 import warnings
 
@@ -309,3 +310,12 @@ def test_a_norm_has_one_class_under_the_paths_of_all_releases(really_install, re
     compat.install(added.partition(".")[0])
     kind = sys.modules[real or "mamba_ssm.ops.triton.layer_norm"].RMSNorm
     assert sys.modules[added].RMSNorm is kind and kind.__module__ == (real or compat.mamba_ssm.__name__)
+
+
+def test_inspect_survives_a_package_that_it_saw_before_the_import_failed(really_install):
+    """Triton inspects its kernels as they are defined, and torch.compile inspects later."""
+    look = "import inspect\ninspect.getsourcefile(compile('', {!r}, 'exec'))\n"
+    really_install({"vllm/__init__.py": look.format("kernel.py") + "raise OSError"})
+    with pytest.warns(RuntimeWarning, match="fails to import"):
+        compat.install("vllm")
+    assert inspect.getsourcefile(compile("", "model.py", "exec")) in (None, "model.py")
