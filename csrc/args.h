@@ -14,7 +14,7 @@ namespace fused_norm {
 constexpr int kMaxWidth = 1 << 23;
 constexpr float kFloat8Max = 448;
 
-// A call that the kernels cannot take as it stands. Nothing has been written when it is thrown.
+// A call that is wrong, or that is not for the kernels. Nothing has been written when it is thrown.
 struct Refusal : std::invalid_argument {
   using invalid_argument::invalid_argument;
 };
@@ -142,9 +142,6 @@ struct BackwardArgs : Problem {
   // `saved` is forward's output instead. There is then no gate, no multiplier, and no parameter that varies by row.
   // `bias` is present only with this, or with a gate that comes last.
   bool from_output;
-  // With `from_output`, the CUDA kernel stores 1 here if a column fails `can_rebuild`, and else leaves it alone. It may
-  // be null, and may point to pinned host memory.
-  int32_t* rebuild_failed;
 };
 
 // Whether xhat = (y - bias) / weight is accurate enough for backward. `weight` includes the 1 of `zero_centered`.
@@ -152,6 +149,14 @@ FUSED_NORM_HOST_DEVICE inline bool can_rebuild(float weight, float bias, DType o
   const float smallest_normal = output == DType::kFloat16 ? 0x1p-14f : 0x1p-126f;
   return (bias < 0 ? -bias : bias) + smallest_normal <= 8 * (weight < 0 ? -weight : weight);
 }
+
+constexpr int kRebuildVerdicts = 4096;  // one for each thread of the CUDA kernel, which then needs no reduction
+
+// Tests every element of the weight and the bias, which do not vary by row and have under 2**31 elements.
+struct RebuildArgs : Problem {
+  DType output;
+  uint8_t* verdicts;  // kRebuildVerdicts of them, which are all 1 if every element passes `can_rebuild`
+};
 
 // Scratch memory on the tensors' device. A backend that needs more launches nothing and returns how much.
 struct Workspace {

@@ -1,7 +1,8 @@
 """LayerNorm and RMSNorm for PyTorch, on CUDA and CPU kernels that take any width."""
 
-from . import compat
-from ._convert import convert
+import importlib as _importlib
+import typing as _typing
+
 from ._version import __version__
 from .functional import (
     Quantized,
@@ -19,6 +20,10 @@ from .functional import (
     rms_norm_fp8,
 )
 from .modules import FastGatedRMSNorm, FastLayerNorm, FastLayerNormFN, FastRMSNorm
+
+if _typing.TYPE_CHECKING:
+    from . import compat
+    from ._convert import convert
 
 __all__ = [
     "FastGatedRMSNorm",
@@ -42,3 +47,16 @@ __all__ = [
     "rms_norm",
     "rms_norm_fp8",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Loads `compat` and `convert` on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "compat":
+        return _importlib.import_module(".compat", __name__)
+    return getattr(_importlib.import_module("._convert", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

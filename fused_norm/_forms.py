@@ -1,106 +1,90 @@
-"""What LayerNorm and RMSNorm both do in each form of `fused_norm.functional`, apart from the plainest."""
+"""What LayerNorm and RMSNorm both do in each form of `fused_norm.functional`."""
 
 import torch
 from torch import Tensor
 
 from ._core import arguments, blocks, checks, dropout
-from ._core.call import FLOAT8, Options, Results, Settings, Tensors, output_dtype, promoted_dtype, resolve, sum_dtype
-from ._routing import route
+from ._core.call import FLOAT8, Results, Tensors, output_dtype, promoted_dtype, statistics_dtype, sum_dtype
+from ._core.options import Options
+from ._routing import dtensor, route
 
 
 def norm(
     operands: Tensors,
-    settings: Settings,
+    options: Options,
     out_dtype: torch.dtype | None,
-    memory_efficient: bool,
-    group_size: int | None,
-    addend: Tensor | None,
-    out: Tensor | None,
+    addend: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     input = operands["input"]
-    dtype, without_autocast = output_dtype(input, out_dtype), input.dtype
-    if group_size is not None:
-        settings = (*settings, 0.0, group_size)
+    dtype = output_dtype(input, out_dtype)
     if addend is not None:
         operands["addend"] = addend
-        if out_dtype is None:
-            without_autocast = promoted_dtype(input, "addend", addend)
-            dtype = dtype if dtype is addend.dtype else torch.promote_types(dtype, addend.dtype)
+        if out_dtype is None and getattr(addend, "dtype", None) is not dtype:
+            promoted_dtype(input, "addend", addend)  # which raises for a wrong one
+            dtype = torch.promote_types(dtype, addend.dtype)
     if out is None:
-        return route.forward(operands, {"output": dtype}, settings, memory_efficient)["output"]
+        return route.forward(operands, {"output": dtype}, options)["output"]
 
+    without_autocast = input.dtype if addend is None else promoted_dtype(input, "addend", addend)
     if out_dtype is not None or not isinstance(out, Tensor) or out.dtype != without_autocast:
         source = "out_dtype" if out_dtype is not None else "input" if addend is None else "input and addend"
         arguments.check_tensor("out", out, dtype, source)
     if torch.is_grad_enabled():
         checks.check_no_gradient("out=", {**operands, "out": out})
-    route.forward_into(operands, {}, settings, {"output": out})
+    route.forward_into(operands, {}, options, {"output": out})
     return out
 
 
-def gated(
-    operands: Tensors,
-    settings: Settings,
-    out_dtype: torch.dtype | None,
-    memory_efficient: bool,
-    group_size: int | None,
-    gate: Tensor | None,
-    activation: str,
-    gate_first: bool,
-) -> Tensor:
-    arguments.check_choice("activation", activation, arguments.ACTIVATIONS)
-    if gate is None:
-        return norm(operands, settings, out_dtype, memory_efficient, group_size, None, None)
-    operands["gate"] = gate
-    settings = (*settings, 0.0, group_size, activation, bool(gate_first))
-    return route.forward(operands, {"output": output_dtype(operands["input"], out_dtype)}, settings)["output"]
+def _with_multiplier(operands: Tensors, options: Options, multiplier: Tensor | float) -> None:
+    """A number, or a tensor without dimensions on any device, multiplies every element."""
+    input = operands["input"]
+    if not isinstance(multiplier, Tensor):
+        number = arguments.as_number("multiplier", multiplier)
+        multiplier = dtensor.replicated(
+            torch.full((), number, dtype=statistics_dtype(input), device=input.device), input
+        )
+    if multiplier.dim() == 0:
+        multiplier = multiplier.to(input.device).reshape([1] * len(options.shape))
+    operands["multiplier"] = multiplier
 
 
 def add(
     operands: Tensors,
-    settings: Settings,
+    options: Options,
     out_dtype: torch.dtype | None,
     residual_dtype: torch.dtype | None,
-    dropout_p: float,
-    memory_efficient: bool,
-    group_size: int | None,
-    multiplier: Tensor | None,
+    multiplier: Tensor | float | None,
 ) -> tuple[Tensor, Tensor]:
     input, residual = operands["input"], operands["residual"]
     results = {"output": output_dtype(input, out_dtype), "residual_out": sum_dtype(input, residual, residual_dtype)}
-    if dropout_p != 0:
-        settings = (*settings, arguments.as_dropout_p(dropout_p), group_size)
+    if options.dropout_p != 0:
         operands["seed"] = dropout.draw_seed(input)
-    elif group_size is not None:
-        settings = (*settings, 0.0, group_size)
     if multiplier is not None:
-        operands["multiplier"] = multiplier
-    elif residual is None and dropout_p == 0 and results["residual_out"] == input.dtype:
-        return route.forward(operands, {"output": results["output"]}, settings, memory_efficient)["output"], input
-    found = route.forward(operands, results, settings, memory_efficient)
+        _with_multiplier(operands, options, multiplier)
+    elif residual is None and options.dropout_p == 0 and results["residual_out"] == input.dtype:
+        return route.forward(operands, {"output": results["output"]}, options)["output"], input
+    found = route.forward(operands, results, options)
     return found["output"], found["residual_out"]
 
 
 def add_in_place(
     operands: Tensors,
-    settings: Settings,
+    options: Options,
     out_dtype: torch.dtype | None,
     residual_dtype: torch.dtype | None,
-    group_size: int | None,
-    multiplier: Tensor | None,
+    multiplier: Tensor | float | None,
 ) -> tuple[Tensor, Tensor]:
     input, residual = operands["input"], operands["residual"]
-    if group_size is not None:
-        settings = (*settings, 0.0, group_size)
-    if multiplier is not None:
-        operands["multiplier"] = multiplier
     if out_dtype is not None or not isinstance(input, Tensor):
         arguments.check_tensor("input", input, out_dtype, "out_dtype")
     if residual_dtype is not None or not isinstance(residual, Tensor):
         arguments.check_tensor("residual", residual, residual_dtype, "residual_dtype")
+    if multiplier is not None:
+        _with_multiplier(operands, options, multiplier)
     if torch.is_grad_enabled():
         checks.check_no_gradient("The in-place form", operands)
-    route.forward_into(operands, {}, settings, {"output": input, "residual_out": residual})
+    route.forward_into(operands, {}, options, {"output": input, "residual_out": residual})
     return input, residual
 
 
@@ -125,7 +109,7 @@ def _as_constant(name: str, scale: Tensor) -> Tensor:
 
 
 def to_fp8(
-    operands: Tensors, settings: Settings, scale: Tensor | None, residual_dtype: torch.dtype | None
+    operands: Tensors, options: Options, scale: Tensor | None, residual_dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     results = _for_inference("FP8 output", operands, residual_dtype)
     results["output"] = FLOAT8
@@ -133,32 +117,24 @@ def to_fp8(
         results["row_scales"] = torch.float32
     else:
         operands["scale"] = _as_constant("scale", scale)
-    found = route.forward(operands, results, settings)
+    found = route.forward(operands, results, options)
     return found["output"], found["row_scales"] if scale is None else scale, found.get("residual_out")
 
 
 def to_blocks(
     operands: Tensors,
-    settings: Settings,
+    options: Options,
     residual_dtype: torch.dtype | None,
     inplace: bool,
     keep_output: bool,
-    format: str,
     tensor_scale: Tensor | None,
-    scale_alignment: int,
-    power_of_two: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     results = _for_inference("Block-scaled output", operands, residual_dtype)
-    input, residual = operands["input"], operands["residual"]
-    plain, dtype = resolve(settings, input.dtype), output_dtype(input)
-    alignment = arguments.as_alignment(scale_alignment)
-    blocks.check(format, plain.shape, tensor_scale, alignment, power_of_two)
-    options = Options(
-        *plain[:6], format=format, power_of_two=bool(power_of_two), norm_dtype=dtype, scale_alignment=alignment
-    )
+    residual = operands["residual"]
+    blocks.check(options, tensor_scale)
     results["values"] = results["scales"] = torch.uint8
     if keep_output:
-        results["output"] = dtype
+        results["output"] = options.norm_dtype
     if tensor_scale is not None:
         operands["tensor_scale"] = _as_constant("tensor_scale", tensor_scale)
     if not inplace:

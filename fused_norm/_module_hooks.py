@@ -1,18 +1,19 @@
 """Keeps a module's options in force when torch copies, converts, reloads or bypasses the module."""
 
 import copy
-import functools
-import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ._core import memory_efficient
+
+def do_nothing(module: nn.Module, arguments: tuple) -> None:
+    """A hook whose presence stops nn.TransformerEncoderLayer's fast path. Pickles name it by its path."""
 
 
-class TrackedParameters(nn.Module):
+class NormModule(nn.Module):
     """Copies `sequence_parallel` onto the parameters, where Megatron looks for the gradients that it must reduce.
 
     torch drops a parameter's attributes on deepcopy, `to_empty` and `load_state_dict(assign=True)`.
@@ -20,31 +21,53 @@ class TrackedParameters(nn.Module):
 
     sequence_parallel = False
 
-    def _own_parameters(self) -> Iterator[Any]:
-        yield from self.parameters(recurse=False)
-        for originals in getattr(self, "parametrizations", {}).values():
-            yield from originals.parameters(recurse=False)
+    def _needs_its_forward(self) -> bool:
+        """Whether nn.TransformerEncoderLayer would be wrong to run a plain LayerNorm on `weight`, `bias` and `eps`.
 
-    def _mark_parameters(self, *_: Any) -> None:
-        for parameter in self._own_parameters():
-            if self.sequence_parallel or not hasattr(parameter, "sequence_parallel"):
-                parameter.sequence_parallel = self.sequence_parallel
+        At inference it does so in place of calling the module, unless that has a hook.
+        """
+        return getattr(self, "bias", None) is not None
+
+    def _refresh(self, *_: Any) -> None:
+        self._mark_parameters()
+        state = vars(self)
+        if not self._needs_its_forward():
+            if "_fast_path_hook" in state:
+                state.pop("_fast_path_hook").remove()
+        elif torch.__version__ < "2.5":  # whose layer does not look for hooks
+            torch.backends.mha.set_fastpath_enabled(False)
+        elif "_fast_path_hook" not in state:
+            state["_fast_path_hook"] = self.register_forward_pre_hook(do_nothing)
+
+    def _mark_parameters(self, overwrite: bool = False) -> None:
+        for _, module in super().named_modules():
+            for parameter in module.parameters(recurse=False):
+                mark = getattr(parameter, "sequence_parallel", None)
+                if mark != self.sequence_parallel and (overwrite or not mark):
+                    parameter.sequence_parallel = self.sequence_parallel  # type: ignore[attr-defined]
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """Every listing of the parameters comes through here. A parametrization adds its own without a word."""
+        if self.sequence_parallel:
+            self._mark_parameters()
+        return super().named_modules(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "sequence_parallel":
-            for parameter in self._own_parameters():
-                parameter.sequence_parallel = value
+            self._mark_parameters(overwrite=True)
         elif name == "parametrizations":  # which load after this module has
-            value.register_load_state_dict_post_hook(self._mark_parameters)
+            value.register_load_state_dict_post_hook(self._refresh)
+        elif name != "training":
+            self._refresh()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
-        self._mark_parameters()
+        self._refresh()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._mark_parameters()
+        self._refresh()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """Without this, torch gives a parametrized module a deepcopy that skips `__setstate__`."""
@@ -54,50 +77,13 @@ class TrackedParameters(nn.Module):
         return twin
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        for parameter in self._own_parameters():
-            memory_efficient.release(parameter)
         super()._apply(*args, **kwargs)
         self._mark_parameters()
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        for parameter in self._own_parameters():
-            memory_efficient.forget(parameter)
-            memory_efficient.release(parameter)
         super()._load_from_state_dict(*args, **kwargs)
         self._mark_parameters()
-
-
-# At inference, nn.TransformerEncoderLayer does not call its norms: it hands their weights to a kernel of its own, which
-# knows nothing of these options. A hook on the norm would stop that too, but would slow every call and be refused by
-# `torch.cuda.make_graphed_callables`.
-OPTIONS_THAT_NEED_A_CALL = ("zero_centered", "round_before_weight", "out_dtype", "group_size")
-
-
-def _needs_a_call(norm: nn.Module | None) -> bool:
-    return isinstance(norm, TrackedParameters) and any(getattr(norm, name, None) for name in OPTIONS_THAT_NEED_A_CALL)
-
-
-def _on_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, nn.TransformerEncoderLayer) and _needs_a_call(child):
-        parent.activation_relu_or_gelu = 0  # which decides nothing but whether that kernel may run
-
-
-@functools.cache
-def _watch_adoptions() -> None:
-    nn.modules.module.register_module_module_registration_hook(_on_adoption)
-
-
-def keep_calling(norm: nn.Module, may_have_a_parent: bool = False) -> None:
-    """If `norm` has such an option, has every layer call it that holds it now or is given it later."""
-    if not _needs_a_call(norm):
-        return
-    _watch_adoptions()
-    # A module does not know its parents, and a layer that was copied or unpickled has adopted nothing.
-    candidates: Iterable[Any] = gc.get_objects() if may_have_a_parent else ()
-    for layer in candidates:
-        if issubclass(type(layer), nn.TransformerEncoderLayer) and any(child is norm for child in layer.children()):
-            _on_adoption(layer, "", norm)
 
 
 def refuse_script(module: object) -> NoReturn:

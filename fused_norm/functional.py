@@ -19,7 +19,8 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from . import _forms
-from ._core.call import Shape, output_dtype
+from ._core.call import output_dtype
+from ._core.options import Shape, options_for
 from ._routing import route
 from ._routing.context import intercept, is_intercepted
 
@@ -59,11 +60,21 @@ def layer_norm(
     """LayerNorm over the trailing `normalized_shape`, plus `addend`. `out` is for inference, and may be `input`."""
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(layer_norm, **locals())
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=True,
+        eps=eps,
+        group_size=group_size,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+        memory_efficient=memory_efficient,
+    )
     operands = {"input": input, "weight": weight, "bias": bias}
-    settings = (normalized_shape, True, eps, zero_centered, round_before_weight, persistent)
-    if out is not None or addend is not None or group_size is not None:
-        return _forms.norm(operands, settings, out_dtype, memory_efficient, group_size, addend, out)
-    return route.forward(operands, {"output": output_dtype(input, out_dtype)}, settings, memory_efficient)["output"]
+    if out is None and addend is None:
+        return route.forward(operands, {"output": output_dtype(input, out_dtype)}, options)["output"]
+    return _forms.norm(operands, options, out_dtype, addend, out)
 
 
 def rms_norm(
@@ -85,11 +96,21 @@ def rms_norm(
     """RMSNorm over the trailing `normalized_shape`. `eps=None` is float32's machine epsilon."""
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(rms_norm, **locals())
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=False,
+        eps=eps,
+        group_size=group_size,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+        memory_efficient=memory_efficient,
+    )
     operands = {"input": input, "weight": weight, "bias": bias}
-    settings = (normalized_shape, False, eps, zero_centered, round_before_weight, persistent)
-    if out is not None or addend is not None or group_size is not None:
-        return _forms.norm(operands, settings, out_dtype, memory_efficient, group_size, addend, out)
-    return route.forward(operands, {"output": output_dtype(input, out_dtype)}, settings, memory_efficient)["output"]
+    if out is None and addend is None:
+        return route.forward(operands, {"output": output_dtype(input, out_dtype)}, options)["output"]
+    return _forms.norm(operands, options, out_dtype, addend, out)
 
 
 def gated_layer_norm(
@@ -115,9 +136,20 @@ def gated_layer_norm(
     """
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(gated_layer_norm, **locals())
-    operands = {"input": input, "weight": weight, "bias": bias}
-    settings = (normalized_shape, True, eps, zero_centered, round_before_weight, persistent)
-    return _forms.gated(operands, settings, out_dtype, memory_efficient, group_size, gate, activation, gate_first)
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=True,
+        eps=eps,
+        group_size=group_size,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+        memory_efficient=memory_efficient,
+        activation=activation,
+        gate_first=gate_first,
+    )
+    return _forms.norm({"input": input, "weight": weight, "bias": bias, "gate": gate}, options, out_dtype)
 
 
 def gated_rms_norm(
@@ -140,9 +172,20 @@ def gated_rms_norm(
     """`gated_layer_norm` with RMSNorm."""
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(gated_rms_norm, **locals())
-    operands = {"input": input, "weight": weight, "bias": bias}
-    settings = (normalized_shape, False, eps, zero_centered, round_before_weight, persistent)
-    return _forms.gated(operands, settings, out_dtype, memory_efficient, group_size, gate, activation, gate_first)
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=False,
+        eps=eps,
+        group_size=group_size,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+        memory_efficient=memory_efficient,
+        activation=activation,
+        gate_first=gate_first,
+    )
+    return _forms.norm({"input": input, "weight": weight, "bias": bias, "gate": gate}, options, out_dtype)
 
 
 def add_layer_norm(
@@ -155,7 +198,7 @@ def add_layer_norm(
     *,
     residual_dtype: torch.dtype | None = None,
     dropout_p: float = 0.0,
-    multiplier: Tensor | None = None,
+    multiplier: Tensor | float | None = None,
     group_size: int | None = None,
     zero_centered: bool = False,
     round_before_weight: bool = False,
@@ -166,15 +209,24 @@ def add_layer_norm(
     """Returns `(layer_norm(residual_out), residual_out)`, for `residual_out = dropout(input) * multiplier + residual`.
 
     The sum is rounded to `residual_dtype`, by default the two dtypes promoted, before it is normalized.
-    `multiplier` has a weight's shapes, or a last size of 1.
+    `multiplier` is a number, or a tensor with a weight's shapes, a last size of 1 or no dimensions.
     """
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(add_layer_norm, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
-    settings = (normalized_shape, True, eps, zero_centered, round_before_weight, persistent)
-    return _forms.add(
-        operands, settings, out_dtype, residual_dtype, dropout_p, memory_efficient, group_size, multiplier
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=True,
+        eps=eps,
+        group_size=group_size,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+        memory_efficient=memory_efficient,
+        dropout_p=dropout_p,
     )
+    return _forms.add(operands, options, out_dtype, residual_dtype, multiplier)
 
 
 def add_rms_norm(
@@ -187,7 +239,7 @@ def add_rms_norm(
     bias: Tensor | None = None,
     residual_dtype: torch.dtype | None = None,
     dropout_p: float = 0.0,
-    multiplier: Tensor | None = None,
+    multiplier: Tensor | float | None = None,
     group_size: int | None = None,
     zero_centered: bool = False,
     round_before_weight: bool = False,
@@ -199,10 +251,19 @@ def add_rms_norm(
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(add_rms_norm, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
-    settings = (normalized_shape, False, eps, zero_centered, round_before_weight, persistent)
-    return _forms.add(
-        operands, settings, out_dtype, residual_dtype, dropout_p, memory_efficient, group_size, multiplier
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=False,
+        eps=eps,
+        group_size=group_size,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+        memory_efficient=memory_efficient,
+        dropout_p=dropout_p,
     )
+    return _forms.add(operands, options, out_dtype, residual_dtype, multiplier)
 
 
 def add_layer_norm_(
@@ -214,7 +275,7 @@ def add_layer_norm_(
     eps: float | None = 1e-5,
     *,
     residual_dtype: torch.dtype | None = None,
-    multiplier: Tensor | None = None,
+    multiplier: Tensor | float | None = None,
     group_size: int | None = None,
     zero_centered: bool = False,
     round_before_weight: bool = False,
@@ -226,8 +287,17 @@ def add_layer_norm_(
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(add_layer_norm_, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
-    settings = (normalized_shape, True, eps, zero_centered, round_before_weight, persistent)
-    return _forms.add_in_place(operands, settings, out_dtype, residual_dtype, group_size, multiplier)
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=True,
+        eps=eps,
+        group_size=group_size,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+    )
+    return _forms.add_in_place(operands, options, out_dtype, residual_dtype, multiplier)
 
 
 def add_rms_norm_(
@@ -239,7 +309,7 @@ def add_rms_norm_(
     *,
     bias: Tensor | None = None,
     residual_dtype: torch.dtype | None = None,
-    multiplier: Tensor | None = None,
+    multiplier: Tensor | float | None = None,
     group_size: int | None = None,
     zero_centered: bool = False,
     round_before_weight: bool = False,
@@ -251,8 +321,17 @@ def add_rms_norm_(
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(add_rms_norm_, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
-    settings = (normalized_shape, False, eps, zero_centered, round_before_weight, persistent)
-    return _forms.add_in_place(operands, settings, out_dtype, residual_dtype, group_size, multiplier)
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=False,
+        eps=eps,
+        group_size=group_size,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+    )
+    return _forms.add_in_place(operands, options, out_dtype, residual_dtype, multiplier)
 
 
 def layer_norm_fp8(
@@ -276,8 +355,10 @@ def layer_norm_fp8(
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(layer_norm_fp8, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
-    settings = (normalized_shape, True, eps, zero_centered, False, persistent)
-    return _forms.to_fp8(operands, settings, scale, residual_dtype)
+    options = options_for(
+        input, normalized_shape, subtract_mean=True, eps=eps, zero_centered=zero_centered, persistent=persistent
+    )
+    return _forms.to_fp8(operands, options, scale, residual_dtype)
 
 
 def rms_norm_fp8(
@@ -297,8 +378,10 @@ def rms_norm_fp8(
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(rms_norm_fp8, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
-    settings = (normalized_shape, False, eps, zero_centered, False, persistent)
-    return _forms.to_fp8(operands, settings, scale, residual_dtype)
+    options = options_for(
+        input, normalized_shape, subtract_mean=False, eps=eps, zero_centered=zero_centered, persistent=persistent
+    )
+    return _forms.to_fp8(operands, options, scale, residual_dtype)
 
 
 class Quantized(NamedTuple):
@@ -340,9 +423,20 @@ def quantized_layer_norm(
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(quantized_layer_norm, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
-    settings = (normalized_shape, True, eps, zero_centered, round_before_weight, persistent)
-    layout = format, tensor_scale, scale_alignment, power_of_two
-    return Quantized(*_forms.to_blocks(operands, settings, residual_dtype, inplace, keep_output, *layout))
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=True,
+        eps=eps,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+        format=format,
+        power_of_two=power_of_two,
+        norm_dtype=output_dtype(input),
+        scale_alignment=scale_alignment,
+    )
+    return Quantized(*_forms.to_blocks(operands, options, residual_dtype, inplace, keep_output, tensor_scale))
 
 
 def quantized_rms_norm(
@@ -368,6 +462,17 @@ def quantized_rms_norm(
     if has_torch_function_unary(input) and is_intercepted(input):
         return intercept(quantized_rms_norm, **locals())
     operands = {"input": input, "residual": residual, "weight": weight, "bias": bias}
-    settings = (normalized_shape, False, eps, zero_centered, round_before_weight, persistent)
-    layout = format, tensor_scale, scale_alignment, power_of_two
-    return Quantized(*_forms.to_blocks(operands, settings, residual_dtype, inplace, keep_output, *layout))
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=False,
+        eps=eps,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+        format=format,
+        power_of_two=power_of_two,
+        norm_dtype=output_dtype(input),
+        scale_alignment=scale_alignment,
+    )
+    return Quantized(*_forms.to_blocks(operands, options, residual_dtype, inplace, keep_output, tensor_scale))

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from . import _module_hooks, functional
 from ._core import arguments, torch_private
-from ._core.call import Options, Shape, output_dtype
+from ._core.call import output_dtype
+from ._core.options import Shape, options_for
 from ._routing import context, route
 
 __all__ = ["FastGatedRMSNorm", "FastLayerNorm", "FastLayerNormFN", "FastRMSNorm"]
@@ -21,7 +22,7 @@ class _Omitted:
 _OMITTED: Any = _Omitted()
 
 
-class _FastNorm(_module_hooks.TrackedParameters):
+class _FastNorm(_module_hooks.NormModule):
     _subtract_mean: bool
     normalized_shape: tuple[int, ...]
     eps: Any
@@ -65,19 +66,11 @@ class _FastNorm(_module_hooks.TrackedParameters):
         for_torch.update({name: given[name] for name in ("elementwise_affine", "device", "dtype")})
         super().__init__(shape, eps, **for_torch)
         vars(self).update({name: given[name] for name in self._OPTIONS if name in given})
-        self._mark_parameters()
+        self._refresh()
         self.reset_parameters()
-        _module_hooks.keep_calling(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _module_hooks.keep_calling(self)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_turned_on = name in _module_hooks.OPTIONS_THAT_NEED_A_CALL and not getattr(self, name)
-        super().__setattr__(name, value)
-        if is_turned_on:
-            _module_hooks.keep_calling(self, may_have_a_parent=True)
+    def _needs_its_forward(self) -> bool:
+        return bool(self.zero_centered or self.round_before_weight or self.out_dtype or self.group_size)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]
@@ -93,13 +86,18 @@ class _FastNorm(_module_hooks.TrackedParameters):
 
 class _ResidualNorm(_FastNorm):
     @overload
-    def forward(self, input: Tensor) -> Tensor: ...
+    def forward(self, input: Tensor, *, addend: Tensor | None = None) -> Tensor: ...
     @overload
     def forward(
-        self, input: Tensor, residual: Tensor | None, *, multiplier: Tensor | None = None
+        self, input: Tensor, residual: Tensor | None, *, multiplier: Tensor | float | None = None
     ) -> tuple[Tensor, Tensor]: ...
     def forward(
-        self, input: Tensor, residual: Tensor | None = _OMITTED, *, multiplier: Tensor | None = None
+        self,
+        input: Tensor,
+        residual: Tensor | None = _OMITTED,
+        *,
+        multiplier: Tensor | float | None = None,
+        addend: Tensor | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Returns `(output, residual_out)` whenever `residual` is passed, even as None. Dropout applies only then."""
         # The keywords are spelled out, since unpacking a dict of them would add a tenth to the cost of a small call.
@@ -113,6 +111,7 @@ class _ResidualNorm(_FastNorm):
                 self.normalized_shape,
                 self.weight,
                 bias=bias,
+                addend=addend,
                 eps=self.eps,
                 group_size=self.group_size,
                 zero_centered=self.zero_centered,
@@ -121,6 +120,8 @@ class _ResidualNorm(_FastNorm):
                 memory_efficient=self.memory_efficient,
                 persistent=self.persistent,
             )
+        if addend is not None:
+            raise TypeError("addend is added after a plain norm, so it cannot be passed together with residual")
         norm = functional.add_layer_norm if self._subtract_mean else functional.add_rms_norm
         return norm(
             input,
@@ -232,7 +233,7 @@ class FastGatedRMSNorm(_FastNorm, torch.nn.RMSNorm):  # type: ignore[misc]
         dtype: torch.dtype | None = None,
         normalized_shape: Shape | None = None,
     ) -> None:
-        arguments.check_choice("activation", activation, arguments.ACTIVATIONS)
+        arguments.as_activation(activation)
         super().__init__(locals())
 
     def forward(self, input: Tensor, gate: Tensor | None = None) -> Tensor:
@@ -271,9 +272,7 @@ class FastLayerNormFN(torch.autograd.Function):
         ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float, memory_efficient: bool = False
     ) -> Tensor:
         arguments.check_tensor("gamma", gamma)
-        options = Options(gamma.shape, True, epsilon)
-        return route.record(
-            ctx, {"input": x, "weight": gamma, "bias": beta}, output_dtype(x), options, memory_efficient
-        )
+        options = options_for(x, gamma.shape, subtract_mean=True, eps=epsilon, memory_efficient=memory_efficient)
+        return route.record(ctx, {"input": x, "weight": gamma, "bias": beta}, output_dtype(x), options)
 
     backward = staticmethod(route.gradients)

@@ -28,8 +28,9 @@ def running_on(name, profile="sm_90"):
     launch = devices.Kernels.launch
 
     def counted(*arguments):
-        launch(*arguments)
-        backend.calls += 1
+        results = launch(*arguments)
+        backend.calls += arguments[1] != "check_rebuild"
+        return results
 
     with contextlib.ExitStack() as stack:
         setting = "reference" if name == "reference" else "native"
@@ -40,3 +41,16 @@ def running_on(name, profile="sm_90"):
         elif name != "reference":
             stack.enter_context(forbid_reference())
         yield backend
+
+
+@contextlib.contextmanager
+def forbid_copies():
+    """Makes it an error for the binding to copy an operand."""
+    launch = devices.Kernels.launch
+
+    def guarded(*arguments):
+        with mock.patch.object(torch.Tensor, "copy_", side_effect=AssertionError("an operand was copied")):
+            return launch(*arguments)
+
+    with mock.patch.object(devices.Kernels, "launch", guarded):
+        yield

@@ -30,8 +30,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fresh():
     torch.manual_seed(0)
+    torch.backends.mha.set_fastpath_enabled(True)  # which some norms turn off on torch 2.4
 
 
 @pytest.fixture(params=["cuda", "cpu", "reference"], ids="on_{}".format)

@@ -16,7 +16,8 @@ from fusions import FORMS, fused_case
 
 from fused_norm import _C, _accuracy
 from fused_norm._core import dropout, eager, reference
-from fused_norm._core.call import FLOAT8, Options
+from fused_norm._core.call import FLOAT8
+from fused_norm._core.options import Options
 
 F16, BF16, F32 = DTYPES = torch.float16, torch.bfloat16, torch.float32
 both_norms = pytest.mark.parametrize("layer", [True, False], ids=["layer", "rms"])
@@ -334,7 +335,7 @@ def test_70000_sets(cpu, shape):
 def test_a_call_releases_the_gil():
     x = torch.ones(256, 4096)
     results = {"output": torch.empty_like(x)}
-    options = Options(4096, True, 1e-5)
+    options = Options((4096,), True, 1e-5)
     go, ran = threading.Event(), threading.Event()
     other = threading.Thread(target=lambda: go.wait() and ran.set())
     other.start()
@@ -343,7 +344,7 @@ def test_a_call_releases_the_gil():
     try:
         go.set()
         while not ran.is_set() and time.monotonic() < deadline:
-            _C.forward({"input": x}, results, options, 0)
+            _C.forward({"input": x}, results, options, None, 0)
         assert ran.is_set()
     finally:
         sys.setswitchinterval(interval)

@@ -1,7 +1,6 @@
 #include "binding/calls.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <optional>
 #include <tuple>
 
@@ -14,72 +13,18 @@ namespace py = pybind11;
 namespace fused_norm::binding {
 namespace {
 
-// The fields of `Options` in fused_norm/_core/call.py. Those from `kDropoutP` on may be left out.
-enum Option {
-  kShape,
-  kSubtractMean,
-  kEps,
-  kZeroCentered,
-  kRoundBeforeWeight,
-  kPersistent,
-
-  kDropoutP,
-  kGroupSize,
-  kActivation,
-  kGateFirst,
-  kFormat,
-  kPowerOfTwo,
-  kNormDType
-};
-
 // A smaller call on the CPU is not worth releasing the GIL for, or asking torch for its number of threads.
 constexpr int64_t kLargeCallElements = 1 << 14;
 
-constexpr ParameterRules kMultiplierRules{/*may_be_scalar=*/true};
+constexpr ParameterRules kMultiplierRules{/*may_broadcast=*/true};
 
-class Options {
- public:
-  explicit Options(py::handle tuple) : tuple_(tuple.ptr()) {
-    if (!PyTuple_Check(tuple_) || PyTuple_GET_SIZE(tuple_) < kDropoutP) refuse("options", "is not an Options");
-  }
-
-  bool has(Option option) const { return option < PyTuple_GET_SIZE(tuple_); }
-  // None if it is left out.
-  py::handle operator[](Option option) const {
-    return option < kDropoutP || has(option) ? PyTuple_GET_ITEM(tuple_, option) : Py_None;
-  }
-
-  bool is_text(Option option, const char* text) const {
-    PyObject* const value = (*this)[option].ptr();
-    return PyUnicode_Check(value) && PyUnicode_CompareWithASCIIString(value, text) == 0;
-  }
-
-  bool flag(Option option) const {
-    const int truth = PyObject_IsTrue((*this)[option].ptr());
-    if (truth < 0) throw py::error_already_set();
-    return truth;
-  }
-
-  double non_negative(Option option, const char* name) const {
-    const double number = PyFloat_AsDouble((*this)[option].ptr());
-    if (number >= 0) return number;
-    PyErr_Clear();
-    refuse(name, "is not a number of at least 0");
-  }
-
- private:
-  PyObject* tuple_;
-};
-
-// The arguments of `forward` and `backward`.
-struct Call {
-  Tensors tensors, results;
-  Options options;
-  uintptr_t stream;
-};
+const Option kShape{"shape"}, kSubtractMean{"subtract_mean"}, kEps{"eps"}, kGroupSize{"group_size"},
+    kZeroCentered{"zero_centered"}, kRoundBeforeWeight{"round_before_weight"}, kPersistent{"persistent"},
+    kDropoutP{"dropout_p"}, kActivation{"activation"}, kGateFirst{"gate_first"}, kFormat{"format"},
+    kPowerOfTwo{"power_of_two"}, kNormDType{"norm_dtype"};
 
 Dropout read_dropout(const void* seed, const Options& options) {
-  const double p = options.has(kDropoutP) ? options.non_negative(kDropoutP, "dropout_p") : 0;
+  const double p = options.non_negative(kDropoutP);
   if (p >= 1) refuse("dropout_p", "is not below 1");
   if ((p > 0) != (seed != nullptr)) refuse("seed", "must come with dropout and only then");
   const auto threshold = static_cast<uint32_t>(std::min(p * 65536 + 0.5, 65535.0));
@@ -89,9 +34,7 @@ Dropout read_dropout(const void* seed, const Options& options) {
 Gate read_gate(Operands& operands, Call& call) {
   const Rows rows = operands.rows(call.tensors, "gate");
   if (!rows.data) return {};
-  const bool is_silu = call.options.is_text(kActivation, "silu");
-  if (!is_silu && !call.options.is_text(kActivation, "sigmoid")) refuse("activation", "is not silu or sigmoid");
-  return {rows, is_silu ? Activation::kSilu : Activation::kSigmoid, call.options.flag(kGateFirst)};
+  return {rows, call.options.choice<Activation>(kActivation, {"silu", "sigmoid"}), call.options.flag(kGateFirst)};
 }
 
 // Reads all but the parameters and their sets.
@@ -103,9 +46,9 @@ void read_problem(Operands& operands, Call& call, Tensors& with_statistics, Prob
   problem.gate = read_gate(operands, call);
   const bool has_mean = call.options.flag(kSubtractMean);
   problem.norm = has_mean ? Norm::kLayer : Norm::kRms;
-  if (const py::handle persistent = call.options[kPersistent]; !persistent.is_none()) {
+  if (const py::object persistent = call.options[kPersistent]; !persistent.is_none()) {
     if (!PyBool_Check(persistent.ptr())) refuse("persistent", "is not True, False or None");
-    problem.schedule = call.options.flag(kPersistent) ? Schedule::kPersistent : Schedule::kNonPersistent;
+    problem.schedule = persistent.ptr() == Py_True ? Schedule::kPersistent : Schedule::kNonPersistent;
   }
   problem.rstd = static_cast<float*>(
       operands.array(with_statistics, "statistics", Element::kFloat32, {1 + has_mean, problem.rows}));
@@ -115,8 +58,7 @@ void read_problem(Operands& operands, Call& call, Tensors& with_statistics, Prob
 
 template <typename Args>
 void run(const Args& args, Operands& operands, const Call& call) {
-  call.tensors.require_all_taken();
-  call.results.require_all_taken();
+  operands.finish_checks();
   const bool on_cpu = operands.device() == kCpu, is_large = args.rows * args.width >= kLargeCallElements;
   const int threads = on_cpu && is_large ? thread_count() : 1;
   const auto attempt = [&](Workspace workspace) {
@@ -126,6 +68,7 @@ void run(const Args& args, Operands& operands, const Call& call) {
   };
   // A backend asks a second time only if another thread has changed its tuning in between.
   for (int64_t floats = attempt({}); floats > 0;) floats = attempt(operands.new_workspace(floats));
+  operands.write_back();
 }
 
 // `_norm_dtype` in fused_norm/_core/reference.py has the same rule.
@@ -136,17 +79,10 @@ DType norm_dtype(const ForwardArgs& args) {
   return args.round_before_weight && (!args.weight.data || args.weight.dtype == input) ? input : DType::kFloat32;
 }
 
-BlockFormat read_format(const Options& options) {
-  if (options.is_text(kFormat, "fp8_1x128")) return BlockFormat::kFp8;
-  if (options.is_text(kFormat, "mxfp8")) return BlockFormat::kMxFp8;
-  if (options.is_text(kFormat, "nvfp4")) return BlockFormat::kNvFp4;
-  refuse("format", "is unknown");
-}
-
 // The caller allocates the values and the scales, as fused_norm/_core/blocks.py lays them out.
 BlockScaled read_blocks(Operands& operands, Call& call) {
   BlockScaled blocks{};
-  blocks.format = read_format(call.options);
+  blocks.format = call.options.choice<BlockFormat>(kFormat, {"fp8_1x128", "mxfp8", "nvfp4"});
   const int64_t rows = operands.row_count(), width = operands.width(), count = width / block_width(blocks.format);
   if (operands.device() == kCpu) refuse("format", "needs a GPU");
   if (width % block_width(blocks.format) || rows > INT32_MAX)
@@ -164,7 +100,7 @@ BlockScaled read_blocks(Operands& operands, Call& call) {
     if (blocks.format == BlockFormat::kMxFp8) {
       blocks.scales = bytes("scales", Element::kByte, swizzled);
     } else {
-      std::tie(blocks.scales, blocks.scale_stride) = operands.columns(call.results, "scales", count);
+      std::tie(blocks.scales, blocks.scale_stride) = operands.columns("scales", count);
       blocks.power_of_two = call.options.flag(kPowerOfTwo);
     }
   }
@@ -194,14 +130,13 @@ void check_form(const ForwardArgs& args) {
 
 }  // namespace
 
-void forward(py::handle tensors, py::handle results, py::handle options, uintptr_t stream) {
-  Call call{{tensors, false}, {results, true}, Options(options), stream};
-  Operands operands(call.tensors, "input", call.options[kShape], call.options[kGroupSize]);
+void forward(Call& call) {
+  Operands operands(call, "input", call.options[kShape], call.options[kGroupSize]);
   ForwardArgs args{};
   read_problem(operands, call, call.results, args);
-  args.weight = operands.parameter(call.tensors, "weight");
-  args.bias = operands.parameter(call.tensors, "bias");
-  args.multiplier = operands.parameter(call.tensors, "multiplier", kMultiplierRules);
+  args.weight = operands.parameter("weight");
+  args.bias = operands.parameter("bias");
+  args.multiplier = operands.parameter("multiplier", kMultiplierRules);
   args.sets = operands.sets();
   args.input = operands.first();
   args.addend = operands.rows(call.tensors, "addend");
@@ -209,8 +144,8 @@ void forward(py::handle tensors, py::handle results, py::handle options, uintptr
   args.given_scale = static_cast<float*>(operands.array(call.tensors, "scale", Element::kFloat32, {1}));
   args.output = operands.rows(call.results, "output", &args.input, /*may_be_fp8=*/true);
   args.residual_out = operands.rows(call.results, "residual_out", &args.residual);
-  args.row_scales = operands.per_row(call.results, "row_scales");
-  args.eps = call.options[kEps].is_none() ? FLT_EPSILON : static_cast<float>(call.options.non_negative(kEps, "eps"));
+  args.row_scales = operands.per_row("row_scales");
+  args.eps = static_cast<float>(call.options.non_negative(kEps));
   args.round_before_weight = call.options.flag(kRoundBeforeWeight);
   const bool has_blocks = !call.options[kFormat].is_none();
   if (has_blocks) args.blocks = read_blocks(operands, call);
@@ -220,9 +155,8 @@ void forward(py::handle tensors, py::handle results, py::handle options, uintptr
   run(args, operands, call);
 }
 
-void backward(py::handle tensors, py::handle results, py::handle options, uintptr_t stream) {
-  Call call{{tensors, false}, {results, true}, Options(options), stream};
-  Operands operands(call.tensors, "grad_output", call.options[kShape], call.options[kGroupSize]);
+void backward(Call& call) {
+  Operands operands(call, "grad_output", call.options[kShape], call.options[kGroupSize]);
   BackwardArgs args{};
   read_problem(operands, call, call.tensors, args);
   args.grad_output = operands.first();
@@ -234,14 +168,12 @@ void backward(py::handle tensors, py::handle results, py::handle options, uintpt
   args.grad_residual = operands.rows(call.results, "grad_residual");
   args.input = operands.rows(call.tensors, "input");
   args.grad_gate = operands.rows(call.results, "grad_gate");
-  const ParameterRules rules{/*may_be_scalar=*/false, /*may_vary_by_row=*/!args.from_output};
-  std::tie(args.weight, args.grad_weight) =
-      operands.parameter(call.tensors, "weight", call.results, "grad_weight", rules);
-  std::tie(args.bias, args.grad_bias) = operands.parameter(call.tensors, "bias", call.results, "grad_bias", rules);
+  const ParameterRules rules{/*may_broadcast=*/false, /*may_vary_by_row=*/!args.from_output};
+  std::tie(args.weight, args.grad_weight) = operands.parameter("weight", "grad_weight", rules);
+  std::tie(args.bias, args.grad_bias) = operands.parameter("bias", "grad_bias", rules);
   std::tie(args.multiplier, args.grad_multiplier) =
-      operands.parameter(call.tensors, "multiplier", call.results, "grad_multiplier", kMultiplierRules);
+      operands.parameter("multiplier", "grad_multiplier", kMultiplierRules);
   args.sets = operands.sets();
-  args.rebuild_failed = operands.host_flag(call.tensors, "rebuild_failed");
 
   if (args.rows && args.from_output == (source.data != nullptr)) refuse("backward", "needs either source or output");
   if (args.rows && !args.rstd) refuse("statistics", "is missing");
@@ -252,26 +184,26 @@ void backward(py::handle tensors, py::handle results, py::handle options, uintpt
   if (args.gate.data &&
       (args.grad_residual_out.data || args.grad_residual.data || args.multiplier.data || args.dropout.seed))
     refuse("gate", "goes with no residual, multiplier or dropout");
-  if (args.from_output && (args.gate.data || args.multiplier.data))
-    refuse("output", "cannot stand for the source with a gate or a multiplier");
+  if (args.from_output && (args.gate.data || args.multiplier.data || args.weight.by_row() || args.bias.by_row()))
+    refuse("output", "cannot stand for the source with a gate, a multiplier or parameters that are expanded");
   if (!args.from_output && (!args.gate.data || args.gate.first)) args.bias = {};
   run(args, operands, call);
 }
 
-bool can_rebuild_on_cpu(py::handle dict, py::handle tuple) {
-  Tensors tensors(dict, false);
-  const Options options(tuple);
-  Operands operands(tensors, "output", options[kShape], options[kGroupSize]);
-  if (operands.device() != kCpu) refuse("output", "is not on the CPU");
-  constexpr ParameterRules kBySet{/*may_be_scalar=*/false, /*may_vary_by_row=*/false};
-  Problem problem{};
-  problem.width = operands.width();
-  problem.zero_centered = options.flag(kZeroCentered);
-  problem.weight = operands.parameter(tensors, "weight", kBySet);
-  problem.bias = operands.parameter(tensors, "bias", kBySet);
-  problem.sets = operands.sets();
-  tensors.require_all_taken();
-  return cpu::can_rebuild_all(problem, operands.first().dtype);
+void check_rebuild(Call& call) {
+  Operands operands(call, "output", call.options[kShape], call.options[kGroupSize]);
+  constexpr ParameterRules kBySet{/*may_broadcast=*/false, /*may_vary_by_row=*/false};
+  RebuildArgs args{};
+  args.width = operands.width();
+  args.zero_centered = call.options.flag(kZeroCentered);
+  args.weight = operands.parameter("weight", kBySet);
+  args.bias = operands.parameter("bias", kBySet);
+  args.sets = operands.sets();
+  args.output = operands.first_dtype();
+  if (args.weight.by_row() || args.bias.by_row() || int64_t{args.sets.count} * args.width > INT32_MAX) return;
+  args.verdicts = static_cast<uint8_t*>(operands.array(call.results, "verdicts", Element::kByte, {kRebuildVerdicts}));
+  if (!args.verdicts) refuse("verdicts", "is missing");
+  run(args, operands, call);
 }
 
 }  // namespace fused_norm::binding

@@ -1,13 +1,11 @@
-// Turns a call from Python into the arguments of a backend, and runs it. fused_norm/_C.pyi describes the calls.
+// Turns a call from Python into the arguments of a backend, and runs it.
 #pragma once
-#include <pybind11/pybind11.h>
-
-#include <cstdint>
+#include "binding/call.h"
 
 namespace fused_norm::binding {
 
-void forward(pybind11::handle tensors, pybind11::handle results, pybind11::handle options, uintptr_t stream);
-void backward(pybind11::handle tensors, pybind11::handle results, pybind11::handle options, uintptr_t stream);
-bool can_rebuild_on_cpu(pybind11::handle tensors, pybind11::handle options);
+void forward(Call& call);
+void backward(Call& call);
+void check_rebuild(Call& call);
 
 }  // namespace fused_norm::binding

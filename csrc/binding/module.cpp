@@ -1,6 +1,8 @@
 // The module `fused_norm._C`. Its calls are described in fused_norm/_C.pyi.
 #include <pybind11/pybind11.h>
 
+#include <cstdlib>
+
 #include "binding/calls.h"
 #include "binding/survey.h"
 #include "binding/tensor.h"
@@ -20,16 +22,24 @@ py::list cpu_instruction_sets() {
 
 PyObject* refusal_type = nullptr;
 
-template <auto kDirection>
+template <auto kEntry>
 py::object run_call(PyObject* const* arguments) {
-  const auto stream = reinterpret_cast<uintptr_t>(PyLong_AsVoidPtr(arguments[3]));
+  const auto stream = reinterpret_cast<uintptr_t>(PyLong_AsVoidPtr(arguments[4]));
   if (PyErr_Occurred()) throw py::error_already_set();
-  kDirection(arguments[0], arguments[1], arguments[2], stream);
+  Call call{{arguments[0], false}, {arguments[1], true}, Options(arguments[2]), arguments[3], stream};
+  kEntry(call);
   return py::none();
 }
 
 py::object run_survey(PyObject* const* arguments) {
   return py::int_(static_cast<int>(survey(arguments[0], arguments[1], arguments[2])));
+}
+
+py::object run_getenv(PyObject* const* arguments) {
+  const char* const name = PyUnicode_AsUTF8(arguments[0]);
+  if (!name) throw py::error_already_set();
+  const char* const value = std::getenv(name);
+  return value ? py::str(value) : py::object(py::none());
 }
 
 // Calls kEntry without pybind11's dispatch, which would be a twentieth of a small call.
@@ -63,12 +73,13 @@ py::dict get_tuning() {
 PYBIND11_MODULE(_C, module) {
   refusal_type = py::register_local_exception<Refusal>(module, "Refusal", PyExc_ValueError).ptr();
   module.attr("MAX_WIDTH") = kMaxWidth;
-  static PyMethodDef entries[] = {entry<run_call<forward>, 4>("forward"),
-                                  entry<run_call<backward>, 4>("backward"),
+  static PyMethodDef entries[] = {entry<run_call<forward>, 5>("forward"),
+                                  entry<run_call<backward>, 5>("backward"),
+                                  entry<run_call<check_rebuild>, 5>("check_rebuild"),
                                   entry<run_survey, 3>("survey"),
+                                  entry<run_getenv, 1>("getenv"),
                                   {}};
   if (PyModule_AddFunctions(module.ptr(), entries) != 0) throw py::error_already_set();
-  module.def("can_rebuild", can_rebuild_on_cpu);
   module.def("cpu_instruction_set", cpu::instruction_set);
   module.def("cpu_instruction_sets", cpu_instruction_sets);
   module.def("set_cpu_instruction_set", cpu::set_instruction_set);

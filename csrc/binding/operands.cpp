@@ -4,95 +4,63 @@
 #include <functional>
 #include <numeric>
 
+#include "cuda/backend.h"
+
 namespace py = pybind11;
 
 namespace fused_norm::binding {
 namespace {
 
-// Merges the groups and the leading dimensions into two levels, the inner first.
-std::pair<Level, Level> merge_leading(const Tensor& tensor, int leading_dims, Level groups) {
-  Level levels[2];
-  if (groups.count > 1) levels[0] = groups;
-  Level* level = levels;
-  for (int i = leading_dims - 1; i >= 0; --i) {
-    if (tensor.shape[i] == 1) continue;
-    if (level->count > 1 && tensor.strides[i] != level->count * level->stride && ++level == levels + 2)
-      refuse(tensor.name, "has more than two leading strides");
-    if (level->count == 1) level->stride = tensor.strides[i];
-    level->count *= tensor.shape[i];
-  }
-  return {levels[0], levels[1]};
-}
-
-bool rows_are_apart(Level near, Level far, int64_t width) {
-  if (far.count > 1 && far.stride < near.stride) std::swap(near, far);
-  return (near.count == 1 || near.stride >= width) &&
-         (far.count == 1 || far.stride >= (near.count - 1) * near.stride + width);
-}
+// Rows that lie evenly apart. The stride counts elements.
+struct Level {
+  int64_t count = 1, stride = 0;
+};
 
 bool coincide(const Rows& a, const Rows& b) {
   return a.data == b.data && a.dtype == b.dtype && a.stride == b.stride && a.jump == b.jump &&
          a.inner_rows == b.inner_rows;
 }
 
+// True if each stride steps over all that the smaller ones reach. Without that, elements might overlap.
+bool is_nested_layout(const Tensor& tensor) {
+  for (int i = 0; i < tensor.ndim; ++i) {
+    int64_t reach = 0;
+    for (int j = 0; j < tensor.ndim; ++j)
+      if (j != i && tensor.strides[j] <= tensor.strides[i]) reach += (tensor.shape[j] - 1) * tensor.strides[j];
+    if (tensor.shape[i] > 1 && tensor.strides[i] <= reach) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
-Tensors::Tensors(py::handle dict, bool is_written) : is_written(is_written), dict_(dict) {
-  if (!PyDict_Check(dict.ptr())) refuse("the tensors", "are not in a dict");
-  PyObject *key, *value;
-  for (Py_ssize_t position = 0; PyDict_Next(dict.ptr(), &position, &key, &value);) {
-    if (value == Py_None) continue;
-    Py_ssize_t length;
-    const char* name = PyUnicode_AsUTF8AndSize(key, &length);
-    if (!name) throw py::error_already_set();
-    entries_.at(count_++) = {name, static_cast<size_t>(length), key, value};
-  }
-}
-
-py::handle Tensors::replace(const Entry& entry, const py::object& tensor) {
-  if (PyDict_SetItem(dict_.ptr(), entry.key, tensor.ptr()) != 0) throw py::error_already_set();
-  return tensor;
-}
-
-void Tensors::require_all_taken() const {
-  if (count_ > 0) refuse(entries_[0].name, is_written ? "is not a result of this call" : "is not read by this call");
-}
-
-Operands::Operands(Tensors& from, std::string_view name, py::handle normalized_shape, py::handle group_size) {
-  first_object_ = from.take(name).value;
-  if (!first_object_) refuse(name, "is missing");
-  read_tensor(first_object_, name, first_);
+Operands::Operands(Call& call, std::string_view name, py::handle normalized_shape, py::handle group_size)
+    : call_(call) {
+  const py::handle object = call.tensors.take(name).value;
+  if (!object) refuse(name, "is missing");
+  read_tensor(object, name, first_);
   PyObject* const shape = normalized_shape.ptr();
-  const bool is_sequence = PyTuple_Check(shape) || PyList_Check(shape);  // or else one size
-  const Py_ssize_t dims = is_sequence ? PySequence_Fast_GET_SIZE(shape) : 1;
+  const Py_ssize_t dims = PyTuple_Check(shape) ? PyTuple_GET_SIZE(shape) : 0;
   if (dims < 1 || dims > first_.ndim) refuse(name, "does not end in normalized_shape");
   row_dims_ = static_cast<int>(dims);
   leading_dims_ = first_.ndim - row_dims_;
   int64_t width = 1;
   for (int i = leading_dims_; i < first_.ndim; ++i) {
-    PyObject* const size = is_sequence ? PySequence_Fast_GET_ITEM(shape, i - leading_dims_) : shape;
-    if (PyNumber_AsSsize_t(size, nullptr) != first_.shape[i]) {
+    if (PyNumber_AsSsize_t(PyTuple_GET_ITEM(shape, i - leading_dims_), nullptr) != first_.shape[i]) {
       PyErr_Clear();
       refuse(name, "does not end in normalized_shape");
     }
     width *= std::min<int64_t>(first_.shape[i], kMaxWidth + 1);
     if (width < 1 || width > kMaxWidth) refuse(name, "has a width outside 1 to 2**23");
   }
-  width_ = static_cast<int>(width);
-  if (!group_size.is_none()) split_into_groups(group_size);
-  rows_ = groups_;
-  for (int i = 0; i < leading_dims_; ++i) rows_ *= first_.shape[i];
-  first_rows_ = to_rows(first_, from.is_written, nullptr, false);
-}
-
-void Operands::split_into_groups(py::handle group_size) {
-  const Py_ssize_t size = PyNumber_AsSsize_t(group_size.ptr(), nullptr);
-  if (size < 1 || row_dims_ != 1 || width_ % size != 0) {
+  const Py_ssize_t group = group_size.is_none() ? width : PyNumber_AsSsize_t(group_size.ptr(), nullptr);
+  if (!group_size.is_none() && (group < 1 || row_dims_ != 1 || width % group != 0)) {
     PyErr_Clear();
     refuse("group_size", "does not divide a one-dimensional normalized_shape");
   }
-  groups_ = static_cast<int>(width_ / size);
-  width_ = static_cast<int>(size);
+  width_ = static_cast<int>(group);
+  groups_ = static_cast<int>(width / group);
+  rows_ = std::accumulate(first_.shape, first_.shape + leading_dims_, int64_t{groups_}, std::multiplies());
 }
 
 void Operands::read(py::handle object, std::string_view name, Tensor& tensor) const {
@@ -101,93 +69,123 @@ void Operands::read(py::handle object, std::string_view name, Tensor& tensor) co
 }
 
 template <typename Allocate>
-void Operands::read_or_allocate(Tensors& from, const Entry& entry, Tensor& tensor, Allocate allocate) const {
-  const bool is_new = from.is_written && is_dtype(entry.value);
-  read(is_new ? from.replace(entry, allocate(entry.value)) : entry.value, entry.view(), tensor);
+void Operands::read_or_allocate(Tensors& from, const Entry& entry, Tensor& tensor, Allocate allocate) {
+  if (!from.is_written || !is_dtype(entry.value)) {
+    has_given_result_ |= from.is_written;
+    return read(entry.value, entry.view(), tensor);
+  }
+  const py::object result = allocate(entry.value);
+  if (PyDict_SetItem(from.dict.ptr(), entry.key, result.ptr()) != 0) throw py::error_already_set();
+  read(result, entry.view(), tensor);
 }
 
-// Tensors that interleave, as q and k do in a fused qkv, are apart if their runs take different parts of a common
-// period. Any other pair whose ranges meet may overlap; the caller then decides exactly, and passes copies.
-bool Operands::may_overlap(const Span& a, const Span& b) {
-  if (a.end <= b.begin || b.end <= a.begin) return false;
-  const int64_t period = std::gcd(a.period, b.period);
-  if (period == 0) return true;
-  const int64_t lag = ((b.begin - a.begin) % period + period) % period;
-  return lag < a.run || lag + b.run > period;
-}
-
-void Operands::claim(const Tensor& tensor, const Span& span, bool in_place) {
-  if (reinterpret_cast<uintptr_t>(tensor.data) & (tensor.bytes(1) - 1))
-    refuse(tensor.name, "is not aligned to its element size");
-  int overlaps = 0;
-  for (size_t i = 0; i < span_count_; ++i)
-    overlaps += (span.is_written || spans_[i].is_written) && may_overlap(span, spans_[i]);
-  if (overlaps > int{in_place}) refuse(tensor.name, "may overlap another operand");
+// For a tensor that is not empty. Only a comparison of address ranges is needed to clear the usual call.
+void Operands::claim(const Tensor& tensor, bool is_written, bool is_in_place) {
+  int64_t last = 0;
+  for (int i = 0; i < tensor.ndim; ++i) last += (tensor.shape[i] - 1) * tensor.strides[i];
+  const Span span{tensor.data, tensor.data + tensor.bytes(last + 1), is_written};
+  const auto meets = [&](const Span& other) {
+    return (is_written || other.is_written) && span.begin < other.end && other.begin < span.end;
+  };
+  may_overlap_ |= std::count_if(spans_.begin(), spans_.begin() + span_count_, meets) > int{is_in_place};
+  may_overlap_ |= is_written && has_given_result_ && !is_nested_layout(tensor);
   spans_.at(span_count_++) = span;
 }
 
-// Returns the number of elements.
-int64_t Operands::claim_contiguous(const Tensor& tensor, bool is_written) {
-  const int64_t count = tensor.contiguous_elements();
-  if (count < 0) refuse(tensor.name, "is not contiguous");
-  if (count == 0) return 0;
-  if (!tensor.data) refuse(tensor.name, "has no storage");
-  claim(tensor, {tensor.data, tensor.data + tensor.bytes(count), tensor.bytes(count), 0, is_written});
-  return count;
+Tensor Operands::substitute(const Tensor& tensor, bool is_written) {
+  // Autograd's zeros have no memory, and can be copied. Copying a view of a freed storage would crash.
+  if (!tensor.data) call_.check_memory(call_.tensors.dict, call_.results.dict);
+  const py::object other = new_empty(tensor, tensor.shape, tensor.ndim, tensor.object.attr("dtype"));
+  if (!is_written) other.attr("copy_")(tensor.object);
+  substitutes_.push_back({other, is_written ? tensor.object : nullptr, false});
+  Tensor result;
+  read(other, tensor.name, result);
+  return result;
+}
+
+// Gives a parameter the first tensor's sizes from `first_dim` on. Its gradient is written in fp32, and summed
+// afterwards.
+Tensor Operands::expand(const Tensor& tensor, int first_dim, bool is_written) {
+  int64_t shape[kMaxDims];
+  const int missing = first_.ndim - tensor.ndim;
+  for (int i = 0; i < first_.ndim; ++i)
+    shape[i] = i >= first_dim ? first_.shape[i] : i >= missing ? tensor.shape[i - missing] : 1;
+  const py::object other = is_written ? new_empty(tensor, shape, first_.ndim, {})
+                                      : tensor.object.attr("expand")(to_tuple(shape, first_.ndim));
+  substitutes_.push_back({other, is_written ? tensor.object : nullptr, true});
+  Tensor result;
+  read(other, tensor.name, result);
+  return result;
+}
+
+void Operands::finish_checks() const {
+  call_.tensors.require_all_taken();
+  call_.results.require_all_taken();
+  if (may_overlap_ || (has_given_result_ && !substitutes_.empty()))
+    call_.check_memory(call_.tensors.dict, call_.results.dict);
+}
+
+// The latest first, since a substitute may have one of its own.
+void Operands::write_back() const {
+  std::for_each(substitutes_.rbegin(), substitutes_.rend(), [](const Substitute& each) {
+    if (!each.written) return;
+    const py::object& values = each.tensor;
+    each.written.attr("copy_")(each.is_expanded ? values.attr("sum_to_size")(each.written.attr("shape")) : values);
+  });
+}
+
+// The rows of a tensor that is not empty, unless the kernels cannot use them where they lie.
+std::optional<Rows> Operands::find_rows(const Tensor& tensor, int groups, int width, DType dtype) const {
+  const int leading_dims = tensor.ndim - row_dims_;
+  if (!tensor.data || tensor.is_negated || tensor.contiguous_elements(leading_dims) < 0) return {};
+  Level levels[2];  // into which the groups and the leading dimensions must merge, the inner first
+  if (groups > 1) levels[0] = {groups, width};
+  Level* level = levels;
+  for (int i = leading_dims - 1; i >= 0; --i) {
+    if (tensor.shape[i] == 1) continue;
+    if (level->count > 1 && tensor.strides[i] != level->count * level->stride && ++level == levels + 2) return {};
+    if (level->count == 1) level->stride = tensor.strides[i];
+    level->count *= tensor.shape[i];
+  }
+  const auto [inner, outer] = levels;
+  Rows rows{tensor.data, tensor.bytes(inner.stride), 0, 0, dtype};
+  if (outer.count > 1) {
+    if (rows_ > UINT32_MAX) return {};
+    rows.inner_rows = static_cast<uint32_t>(inner.count);
+    rows.jump = tensor.bytes(outer.stride) - inner.count * rows.stride;
+  }
+  const int alignment = device() == kCpu ? tensor.bits / 8 : cuda::alignment(width, dtype);
+  if ((reinterpret_cast<uintptr_t>(rows.data) | rows.stride | rows.jump) & (alignment - 1)) return {};
+  return rows;
 }
 
 Rows Operands::to_rows(const Tensor& tensor, bool is_written, const Rows* overwrites, bool may_be_fp8) {
   const DType dtype = float_dtype(tensor.element, tensor.name, may_be_fp8);
   if (rows_ == 0) return {nullptr, 0, 0, 0, dtype};
-  return locate(tensor, {groups_, width_}, width_, is_written, overwrites, dtype);
-}
-
-// Claims the memory of a tensor that is not empty, whose rows have `width` elements.
-Rows Operands::locate(const Tensor& tensor, Level groups, int width, bool is_written, const Rows* overwrites,
-                      DType dtype) {
-  const int leading_dims = tensor.ndim - row_dims_;
-  if (!tensor.data) refuse(tensor.name, "has no storage");
-  if (tensor.contiguous_elements(leading_dims) < 0) refuse(tensor.name, "has rows that are not contiguous");
-  const auto [inner, outer] = merge_leading(tensor, leading_dims, groups);
-  if (inner.stride < 0 || outer.stride < 0) refuse(tensor.name, "has a negative stride");
-  if (is_written && !rows_are_apart(inner, outer, width)) refuse(tensor.name, "has rows that may overlap");
-
-  Rows rows{tensor.data, tensor.bytes(inner.stride), 0, 0, dtype};
-  if (outer.count > 1) {
-    if (rows_ > UINT32_MAX) refuse(tensor.name, "has two leading strides and 2**32 rows or more");
-    rows.inner_rows = static_cast<uint32_t>(inner.count);
-    rows.jump = tensor.bytes(outer.stride) - inner.count * rows.stride;
-  }
-  int64_t extent = width, run = width, period = 0;
-  for (const Level& level : {inner, outer}) {
-    extent += (level.count - 1) * level.stride;
-    if (level.stride == run)
-      run *= level.count;
-    else
-      period = std::gcd(period, level.stride);
-  }
-  const Span span{tensor.data, tensor.data + tensor.bytes(extent), tensor.bytes(run), tensor.bytes(period), is_written};
-  claim(tensor, span, overwrites && coincide(rows, *overwrites));
-  return rows;
+  const std::optional<Rows> rows = find_rows(tensor, groups_, width_, dtype);
+  if (!rows) return find_rows(substitute(tensor, is_written), groups_, width_, dtype).value();
+  claim(tensor, is_written, overwrites && coincide(*rows, *overwrites));
+  return *rows;
 }
 
 Rows Operands::rows(Tensors& from, const Entry& entry, const Rows* overwrites, bool may_be_fp8) {
   Tensor tensor;
-  read_or_allocate(from, entry, tensor, [&](py::handle dtype) { return empty_like(first_object_, first_, dtype); });
+  read_or_allocate(from, entry, tensor, [&](py::handle dtype) { return empty_like(first_, dtype); });
   if (!std::equal(tensor.shape, tensor.shape + tensor.ndim, first_.shape, first_.shape + first_.ndim))
     refuse(tensor.name, "has the wrong shape");
   return to_rows(tensor, from.is_written, overwrites, may_be_fp8);
 }
 
-// The dimensions along which a parameter varies must be all the leading ones, or else one run that is the same for the
-// whole call. The groups count as the last leading dimension, and dimensions of size 1 do not count.
-Varies Operands::how_it_varies(const Tensor& tensor, bool is_scalar, bool may_vary_by_row) {
+// The kernels take a parameter that varies along no leading dimension, along all of them, or along one run of them that
+// is the same for the whole call. The groups count as the last leading dimension, and dimensions of size 1 do not
+// count.
+std::optional<Varies> Operands::how_it_varies(const Tensor& tensor, bool is_scalar, bool may_vary_by_row) {
   int64_t rows_each = is_scalar ? groups_ : 1, count = is_scalar ? 1 : groups_;
   bool run_has_ended = false;
   for (int i = leading_dims_ - 1; i >= 0; --i) {
     const int64_t size = tensor.ndim == row_dims_ ? 1 : tensor.shape[i];
     if (size != 1) {
-      if (run_has_ended) refuse(tensor.name, "varies along more than one run of dimensions");
+      if (run_has_ended) return {};
       count *= size;
     } else if (count == 1) {
       rows_each *= first_.shape[i];
@@ -197,104 +195,97 @@ Varies Operands::how_it_varies(const Tensor& tensor, bool is_scalar, bool may_va
   }
   if (count == 1) return Varies::kNever;
   if (count == rows_ && may_vary_by_row) return Varies::kByRow;
-  if (std::max({rows_, rows_each, count}) > INT32_MAX) refuse(tensor.name, "has sets for 2**31 rows or more");
+  if (std::max({rows_, rows_each, count}) > INT32_MAX) return {};
   const Sets sets{static_cast<uint32_t>(std::max<int64_t>(rows_each, 1)), static_cast<uint32_t>(count)};
-  if (sets_.count > 1 && (sets.count != sets_.count || sets.rows_each != sets_.rows_each))
-    refuse(tensor.name, "varies along other dimensions than another parameter does");
+  if (sets_.count > 1 && (sets.count != sets_.count || sets.rows_each != sets_.rows_each)) return {};
   sets_ = sets;
   return Varies::kBySet;
 }
 
 Parameter Operands::to_parameter(const Tensor& tensor, bool is_written, ParameterRules rules) {
   const DType dtype = float_dtype(tensor.element, tensor.name);
-  const int leading_dims = tensor.ndim - row_dims_;
-  if (leading_dims != 0 && leading_dims != leading_dims_)
-    refuse(tensor.name, "has the rank of neither normalized_shape nor the input");
-  const int64_t *row = tensor.shape + leading_dims, *end = tensor.shape + tensor.ndim;
-  const bool is_scalar = rules.may_be_scalar && std::all_of(row, end, [](int64_t size) { return size == 1; });
-  if (!is_scalar && !std::equal(row, end, first_.shape + leading_dims_))
-    refuse(tensor.name, "does not end in normalized_shape");
-  for (int i = 0; i < leading_dims; ++i)
-    if (tensor.shape[i] != 1 && tensor.shape[i] != first_.shape[i])
-      refuse(tensor.name, "has a leading size that is neither the input's nor 1");
+  const int missing = first_.ndim - tensor.ndim, leading_dims = tensor.ndim - row_dims_;
+  if (missing != 0 && leading_dims != 0) refuse(tensor.name, "has the rank of neither normalized_shape nor the input");
+  for (int i = 0; i < tensor.ndim; ++i)
+    if (tensor.shape[i] != first_.shape[missing + i] &&
+        (tensor.shape[i] != 1 || (i >= leading_dims && !rules.may_broadcast)))
+      refuse(tensor.name, "has the wrong shape");
+  const int64_t* const row = tensor.shape + leading_dims;
   if (std::find(tensor.shape, row, 0) != row) return {};  // then the input has no rows either
+  const int64_t columns = std::accumulate(row, row + row_dims_, int64_t{1}, std::multiplies());
+  const bool is_scalar = rules.may_broadcast && columns == 1;
+  if (!is_scalar && columns != int64_t{groups_} * width_)
+    return to_parameter(expand(tensor, leading_dims_, is_written), is_written, {});
+  const std::optional<Varies> varies = how_it_varies(tensor, is_scalar, rules.may_vary_by_row);
+  if (!varies) return to_parameter(expand(tensor, 0, is_written), is_written, {});
 
-  const Varies varies =
-      leading_dims == 0 && groups_ == 1 ? Varies::kNever : how_it_varies(tensor, is_scalar, rules.may_vary_by_row);
-  if (varies == Varies::kNever) {
-    claim_contiguous(tensor, is_written);
-    return {{tensor.data, 0, 0, 0, dtype}, varies, is_scalar};
-  }
-  if (is_written && tensor.contiguous_elements() < 0) refuse(tensor.name, "is not contiguous");
-  const Rows rows = is_scalar ? locate(tensor, {}, 1, is_written, nullptr, dtype)
-                              : locate(tensor, {groups_, width_}, width_, is_written, nullptr, dtype);
-  if (varies == Varies::kBySet && rows.inner_rows) refuse(tensor.name, "has sets under more than one stride");
-  return {rows, varies, is_scalar};
+  const int groups = is_scalar ? 1 : groups_, width = is_scalar ? 1 : width_;
+  const std::optional<Rows> rows = find_rows(tensor, groups, width, dtype);
+  if (!rows || (varies == Varies::kBySet && rows->inner_rows) || (is_written && tensor.contiguous_elements() < 0))
+    return {find_rows(substitute(tensor, is_written), groups, width, dtype).value(), *varies, is_scalar};
+  claim(tensor, is_written);
+  return {*rows, *varies, is_scalar};
 }
 
-std::pair<Parameter, Parameter> Operands::parameter(Tensors& from, std::string_view name, Tensors& results,
-                                                    std::string_view gradient_name, ParameterRules rules) {
+std::pair<Parameter, Parameter> Operands::parameter(std::string_view name, std::string_view gradient_name,
+                                                    ParameterRules rules) {
   Tensor value, gradient;
-  const bool has_value = read(from, name, value);
+  const bool has_value = read(call_.tensors, name, value);
   const Parameter parameter = has_value ? to_parameter(value, false, rules) : Parameter{};
-  const Entry entry = results.take(gradient_name);
+  const Entry entry = call_.results.take(gradient_name);
   if (!entry.value) return {parameter, {}};
   const int64_t* shape = has_value ? value.shape : first_.shape + leading_dims_;
   const int ndim = has_value ? value.ndim : row_dims_;
-  read_or_allocate(results, entry, gradient,
-                   [&](py::handle dtype) { return new_empty(first_object_, device(), shape, ndim, dtype); });
+  read_or_allocate(call_.results, entry, gradient,
+                   [&](py::handle dtype) { return new_empty(first_, shape, ndim, dtype); });
   if (!std::equal(gradient.shape, gradient.shape + gradient.ndim, shape, shape + ndim))
     refuse(gradient_name, "does not have its parameter's shape");
   return {parameter, to_parameter(gradient, true, rules)};
 }
 
 void* Operands::array(Tensors& from, const Entry& entry, Element element, const int64_t* shape, int ndim) {
+  const auto count = [](const int64_t* sizes, int n) {
+    return std::accumulate(sizes, sizes + n, int64_t{1}, std::multiplies());
+  };
   Tensor tensor;
-  read_or_allocate(from, entry, tensor,
-                   [&](py::handle dtype) { return new_empty(first_object_, device(), shape, ndim, dtype); });
+  read_or_allocate(from, entry, tensor, [&](py::handle dtype) { return new_empty(first_, shape, ndim, dtype); });
   if (tensor.element != element) refuse(tensor.name, "has the wrong dtype");
-  const int64_t count = std::accumulate(shape, shape + ndim, int64_t{1}, std::multiplies());
-  if (claim_contiguous(tensor, from.is_written) != count) refuse(tensor.name, "has the wrong size");
+  if (count(tensor.shape, tensor.ndim) != count(shape, ndim)) refuse(tensor.name, "has the wrong size");
+  if (count(shape, ndim) == 0) return nullptr;
+  const bool is_aligned = reinterpret_cast<uintptr_t>(tensor.data) % tensor.bytes(1) == 0;
+  if (!tensor.data || !is_aligned || tensor.is_negated || tensor.contiguous_elements() < 0)
+    return substitute(tensor, from.is_written).data;
+  claim(tensor, from.is_written);
   return tensor.data;
 }
 
-float* Operands::per_row(Tensors& from, const Entry& entry) {
+float* Operands::per_row(std::string_view name) {
+  const Entry entry = call_.results.take(name);
+  if (!entry.value) return nullptr;
   int64_t shape[kMaxDims];
   for (int i = 0; i < first_.ndim; ++i) shape[i] = i < leading_dims_ ? first_.shape[i] : 1;
-  return static_cast<float*>(array(from, entry, Element::kFloat32, shape, first_.ndim));
+  return static_cast<float*>(array(call_.results, entry, Element::kFloat32, shape, first_.ndim));
 }
 
-std::pair<char*, uint32_t> Operands::columns(Tensors& from, std::string_view name, int64_t count) {
+std::pair<char*, uint32_t> Operands::columns(std::string_view name, int64_t count) {
   Tensor tensor;
-  if (!read(from, name, tensor) || rows_ == 0) return {};
+  if (!read(call_.results, name, tensor) || rows_ == 0) return {};
   if (tensor.element != Element::kFloat32) refuse(name, "has the wrong dtype");
   if (tensor.ndim != 2 || tensor.shape[0] != rows_ || tensor.shape[1] != count) refuse(name, "has the wrong shape");
-  if (!tensor.data) refuse(name, "has no storage");
   const int64_t stride = tensor.strides[1];
-  if (tensor.strides[0] != 1 || stride < rows_ || stride > UINT32_MAX) refuse(name, "is not laid out by column");
-  const int64_t bytes = tensor.bytes((count - 1) * stride + rows_);
-  claim(tensor, {tensor.data, tensor.data + bytes, bytes, 0, from.is_written});
+  if (!tensor.data || tensor.strides[0] != 1 || stride < rows_ || stride > UINT32_MAX)
+    refuse(name, "is not laid out by column");
+  claim(tensor, true);
   return {tensor.data, static_cast<uint32_t>(stride)};
 }
 
-int32_t* Operands::host_flag(Tensors& from, std::string_view name) {
-  const py::handle object = from.take(name).value;
-  if (!object) return nullptr;
-  Tensor tensor;
-  read_tensor(object, name, tensor);
-  if (tensor.element != Element::kInt32 || claim_contiguous(tensor, true) != 1 ||
-      !object.attr("is_pinned")().cast<bool>())
-    refuse(name, "is not one int32 in pinned memory");
-  return reinterpret_cast<int32_t*>(tensor.data);
-}
-
 Workspace Operands::new_workspace(int64_t floats) {
-  workspace_ = new_empty(first_object_, device(), &floats, 1, {});
+  workspace_ = new_empty(first_, &floats, 1, {});
   Tensor tensor;
-  read_tensor(workspace_, "workspace", tensor);
-  if (tensor.device != first_.device || tensor.element != Element::kFloat32 ||
-      reinterpret_cast<uintptr_t>(tensor.data) % 16 || claim_contiguous(tensor, true) < floats)
-    refuse("workspace", "is not as many floats as were asked for, on the device and aligned to 16 bytes");
+  read(workspace_, "workspace", tensor);
+  if (tensor.element != Element::kFloat32 || !tensor.data || reinterpret_cast<uintptr_t>(tensor.data) % 16 ||
+      tensor.contiguous_elements() < floats)
+    refuse("workspace", "is not as many floats as were asked for, aligned to 16 bytes");
   return {reinterpret_cast<float*>(tensor.data), floats};
 }
 

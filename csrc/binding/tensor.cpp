@@ -1,7 +1,6 @@
 #include "binding/tensor.h"
 
 #include <algorithm>
-#include <deque>
 #include <string>
 #include <vector>
 
@@ -53,7 +52,7 @@ const KnownDType* known_dtype(py::handle dtype) {
 
 // The public names of torch that we call. Like the interned strings below, they are never released.
 struct Torch {
-  py::handle dtype, float32, contiguous_format, empty_like, is_grad_enabled, get_num_threads;
+  py::handle dtype, float32, empty_like, is_grad_enabled, get_num_threads;
 };
 
 const Torch& torch() {
@@ -61,8 +60,7 @@ const Torch& torch() {
   if (!names.dtype) {
     const py::module_ module = py::module_::import("torch");
     const auto get = [&](const char* name) { return py::object(module.attr(name)).release(); };
-    names = {get("dtype"),      get("float32"),         get("contiguous_format"),
-             get("empty_like"), get("is_grad_enabled"), get("get_num_threads")};
+    names = {get("dtype"), get("float32"), get("empty_like"), get("is_grad_enabled"), get("get_num_threads")};
   }
   return names;
 }
@@ -128,8 +126,8 @@ bool lacks_memory(py::handle object, const Tensor& tensor) {
          static_cast<int64_t>(address) == tensor.bytes(object.attr(storage_offset)().cast<int64_t>());
 }
 
-// A negated view's memory holds the opposite of its values. Asking every tensor would be slow, but only `conj().imag`
-// makes such a view, and it and its own views skip every other element, starting at an odd one.
+// Asking every tensor would be slow. But only `conj().imag` makes a negated view, and it and its own views skip every
+// other element, starting at an odd one.
 bool is_negated(py::handle object, const Tensor& tensor) {
   const bool starts_at_odd_element = reinterpret_cast<uintptr_t>(tensor.data) & tensor.bytes(1);
   const bool skips_elements = tensor.ndim > 0 && tensor.strides[tensor.ndim - 1] != 1;
@@ -141,13 +139,14 @@ bool is_negated(py::handle object, const Tensor& tensor) {
 void refuse(std::string_view name, const char* why) { throw Refusal(std::string(name) + " " + why); }
 
 void read_tensor(py::handle object, std::string_view name, Tensor& tensor) try {
+  tensor.object = object;
   tensor.name = name;
   const DlpackReader read = dlpack_reader(py::type::handle_of(object));
   const KnownDType* known = read ? read_by_dlpack(read, object, tensor) : read_by_attributes(object, tensor);
   if (!known) refuse(name, "has a dtype that the kernels do not take");
   tensor.element = known->element;
   tensor.bits = known->bits;
-  if (is_negated(object, tensor)) refuse(name, "is a negated view");
+  tensor.is_negated = is_negated(object, tensor);
   if (lacks_memory(object, tensor)) tensor.data = nullptr;
 } catch (const py::error_already_set& error) {
   if (!error.matches(PyExc_Exception)) throw;
@@ -162,48 +161,25 @@ DType read_dtype(py::handle object, std::string_view name) {
   return float_dtype(known->element, name);
 }
 
-py::object empty_like(py::handle like, const Tensor& tensor, py::handle dtype) {
-  static const py::handle keywords =
-      Py_BuildValue("NN", PyUnicode_InternFromString("dtype"), PyUnicode_InternFromString("memory_format"));
-  PyObject* const arguments[] = {like.ptr(), dtype.ptr(), torch().contiguous_format.ptr()};
+py::object empty_like(const Tensor& like, py::handle dtype) {
   const KnownDType* known = known_dtype(dtype);
-  const bool is_alike = known && known->element == tensor.element && tensor.contiguous_elements() > 0;
-  // torch is slow to parse keywords.
-  return checked(PyObject_Vectorcall(torch().empty_like.ptr(), arguments, 1, is_alike ? nullptr : keywords.ptr()));
+  if (known && known->element == like.element && like.contiguous_elements() > 0)  // then this is faster
+    return checked(PyObject_CallOneArg(torch().empty_like.ptr(), like.object.ptr()));
+  return new_empty(like, like.shape, like.ndim, dtype);
 }
 
-// torch.empty_like takes half the time of any call that is given sizes, so this keeps a model of each recent result.
-// A model's storage is freed, so that it holds no device memory. No other code ever sees one: a mode sends a call
-// through the ops, and is off inside them.
-py::object new_empty(py::handle like, int device, const int64_t* sizes, int ndim, py::handle dtype) {
-  struct Model {
-    int device;
-    py::handle dtype;
-    std::vector<int64_t> sizes;
-    py::object tensor;
-  };
-  constexpr size_t kMaxModels = 32;
-  static auto& models = *new std::deque<Model>;  // never destroyed, since Python is gone by then
-  if (!dtype) dtype = torch().float32;
-  const auto found = std::find_if(models.begin(), models.end(), [&](const Model& model) {
-    return model.device == device && model.dtype.is(dtype) &&
-           std::equal(sizes, sizes + ndim, model.sizes.begin(), model.sizes.end());
-  });
-  py::object model;
-  if (found != models.end()) {
-    model = found->tensor;
-  } else {
-    py::tuple size(ndim);
-    for (int i = 0; i < ndim; ++i) size[i] = sizes[i];
-    model = like.attr("new_empty")(size, py::arg("dtype") = dtype);
-    model.attr("untyped_storage")().attr("resize_")(0);
-    models.push_front({device, dtype, {sizes, sizes + ndim}, model});
-    if (models.size() > kMaxModels) {
-      const Model oldest = std::move(models.back());  // freeing a tensor may release the GIL, so that comes last
-      models.pop_back();
-    }
-  }
-  return checked(PyObject_CallOneArg(torch().empty_like.ptr(), model.ptr()));
+py::object new_empty(const Tensor& like, const int64_t* sizes, int ndim, py::handle dtype) {
+  static const py::handle method = PyUnicode_InternFromString("new_empty"),
+                          keywords = Py_BuildValue("(N)", PyUnicode_InternFromString("dtype"));
+  const py::tuple size = to_tuple(sizes, ndim);
+  PyObject* const arguments[] = {like.object.ptr(), size.ptr(), (dtype ? dtype : torch().float32).ptr()};
+  return checked(PyObject_VectorcallMethod(method.ptr(), arguments, 2, keywords.ptr()));
+}
+
+py::tuple to_tuple(const int64_t* sizes, int ndim) {
+  py::tuple tuple(ndim);
+  for (int i = 0; i < ndim; ++i) tuple[i] = sizes[i];
+  return tuple;
 }
 
 bool is_nested(py::handle tensor) {

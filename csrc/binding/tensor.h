@@ -16,9 +16,11 @@ constexpr int kCpu = -1;
 enum class Element { kFloat16, kBFloat16, kFloat32, kFloat8, kByte, kInt32, kInt64 };
 
 struct Tensor {
+  pybind11::handle object;
   std::string_view name;
-  char* data;  // null if the tensor has no memory
-  int device;  // a CUDA ordinal, or kCpu
+  char* data;       // null if the tensor has no memory
+  bool is_negated;  // its memory holds the opposite of its values
+  int device;       // a CUDA ordinal, or kCpu
   int ndim;
   Element element;
   int bits;                                    // of one element
@@ -55,10 +57,11 @@ bool is_dtype(pybind11::handle object);
 // Refuses anything but torch's fp16, bf16 and fp32.
 DType read_dtype(pybind11::handle object, std::string_view name);
 
-// A new contiguous tensor on the device of `like`, which `tensor` was read from, and of its shape.
-pybind11::object empty_like(pybind11::handle like, const Tensor& tensor, pybind11::handle dtype);
+// A new contiguous tensor of the shape of `like`, on its device.
+pybind11::object empty_like(const Tensor& like, pybind11::handle dtype);
 // The same with other sizes. A null `dtype` means fp32.
-pybind11::object new_empty(pybind11::handle like, int device, const int64_t* sizes, int ndim, pybind11::handle dtype);
+pybind11::object new_empty(const Tensor& like, const int64_t* sizes, int ndim, pybind11::handle dtype);
+pybind11::tuple to_tuple(const int64_t* sizes, int ndim);
 
 bool is_nested(pybind11::handle tensor);
 bool requires_grad(pybind11::handle tensor);

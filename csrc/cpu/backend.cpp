@@ -132,12 +132,12 @@ int64_t run(const BackwardArgs& args, Workspace workspace, int threads) {
   return 0;
 }
 
-bool can_rebuild_all(const Problem& problem, DType output) {
-  const bool by_row = problem.weight.by_row() || problem.bias.by_row();
-  const int64_t count = by_row ? problem.rows : problem.sets.count, step = by_row ? 1 : problem.sets.rows_each;
-  for (int64_t index = 0; index < count; ++index)
-    if (!in_use.load()->can_rebuild_row(problem, index * step, output)) return false;
-  return true;
+int64_t run(const RebuildArgs& args, Workspace, int) {
+  bool passes = true;
+  for (int64_t set = 0; set < args.sets.count && passes; ++set)
+    passes = in_use.load()->can_rebuild_row(args, set * args.sets.rows_each, args.output);
+  std::fill_n(args.verdicts, kRebuildVerdicts, passes);
+  return 0;
 }
 
 std::vector<std::string> instruction_sets() {

@@ -10,9 +10,7 @@ namespace fused_norm::cpu {
 // Each returns 0 once it has run, or the floats of workspace that it needs. Backward takes zero rows.
 int64_t run(const ForwardArgs& args, Workspace workspace, int threads);
 int64_t run(const BackwardArgs& args, Workspace workspace, int threads);
-
-// Whether every column of the parameters meets `can_rebuild`.
-bool can_rebuild_all(const Problem& problem, DType output);
+int64_t run(const RebuildArgs& args, Workspace workspace, int threads);
 
 // Those that this machine can run, from the baseline to the best. The best is in use until another is set.
 std::vector<std::string> instruction_sets();

@@ -13,6 +13,9 @@ int64_t run(const ForwardArgs&, Workspace, int device, uintptr_t) {
 int64_t run(const BackwardArgs&, Workspace, int device, uintptr_t) {
   throw std::runtime_error(unavailable_reason(device));
 }
+int64_t run(const RebuildArgs&, Workspace, int device, uintptr_t) {
+  throw std::runtime_error(unavailable_reason(device));
+}
 
 std::string describe_build() { return ""; }
 std::map<std::string, int> tuning_values() { return {}; }

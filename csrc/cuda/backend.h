@@ -1,5 +1,6 @@
 // The CUDA kernels, as the binding sees them. A build without CUDA links absent.cpp in place of the rest.
 #pragma once
+#include <algorithm>
 #include <map>
 #include <string>
 
@@ -12,6 +13,14 @@ namespace fused_norm::cuda {
 // autograd's, would create a context on GPU 0.
 int64_t run(const ForwardArgs& args, Workspace workspace, int device, uintptr_t stream);
 int64_t run(const BackwardArgs& args, Workspace workspace, int device, uintptr_t stream);
+int64_t run(const RebuildArgs& args, Workspace workspace, int device, uintptr_t stream);
+
+// The most elements that the kernels move in one access, in rows of this width.
+constexpr int widest_pack(int width) { return width % 4 ? 1 : width % 8 ? 4 : 8; }
+
+// The bytes to which the address and the strides of such rows must be aligned. Smaller accesses for a misaligned tensor
+// would let an address change the bits, so the binding copies it.
+constexpr int alignment(int width, DType dtype) { return std::min(16, widest_pack(width) * bits_of(dtype) / 8); }
 
 // The toolkit and the architectures, or "" in a build without CUDA. Does not initialize CUDA.
 std::string describe_build();

@@ -36,5 +36,6 @@ Kernel varying_backward_kernel(const BackwardArgs& args, Needs needs);
 Kernel fused_backward_kernel(const BackwardArgs& args, Needs needs);
 
 const void* finalize_kernel();
+const void* check_rebuild_kernel();
 
 }  // namespace fused_norm::cuda

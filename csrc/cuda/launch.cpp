@@ -18,21 +18,10 @@ int bytes_per_column(std::initializer_list<const Rows*> tensors) {
   return bits / 8;
 }
 
-// The elements that fill one access of the widest dtype, or fewer if they do not divide the width. Taking a smaller
-// pack for a misaligned tensor would let an address change the bits, so that is refused and the caller copies it.
-int choose_pack(int width, bool has_fp32, Tensors tensors, std::initializer_list<const Parameter*> parameters) {
+// The elements that fill one access of the widest dtype, or fewer if they do not divide the width.
+int choose_pack(int width, bool has_fp32, Tensors tensors) {
   const auto is_fp32 = [](const Rows* rows) { return rows->data && rows->dtype == DType::kFloat32; };
-  if (width % 4) return 1;
-  const int pack = width % 8 || has_fp32 || std::any_of(tensors.begin(), tensors.end(), is_fp32) ? 4 : 8;
-  const auto require_aligned = [&](const Rows& rows) {
-    const int access = std::min(kAccessBytes, pack * bits_of(rows.dtype) / 8);
-    if ((reinterpret_cast<uintptr_t>(rows.data) | rows.stride | rows.jump) & (access - 1))
-      throw Refusal("a tensor is not aligned to 16 bytes");
-  };
-  for (const Rows* rows : tensors) require_aligned(*rows);
-  for (const Parameter* parameter : parameters)
-    if (!parameter->is_scalar) require_aligned(*parameter);
-  return pack;
+  return std::min(widest_pack(width), has_fp32 || std::any_of(tensors.begin(), tensors.end(), is_fp32) ? 4 : 8);
 }
 
 bool is_fused(const BackwardArgs& args) { return args.gate.data || args.multiplier.data; }
@@ -187,7 +176,7 @@ int64_t run(const ForwardArgs& given, Workspace workspace, int ordinal, uintptr_
   const Tensors tensors = {&args.input, &launch.second, &args.output, &args.residual_out};
   // Block-scaled output has the packs of the output that it quantizes, whether that is stored or not.
   const bool quantizes_fp32 = args.blocks.values && args.norm_dtype == DType::kFloat32;
-  const int pack = choose_pack(args.width, quantizes_fp32, tensors, {&args.weight, &args.bias, &args.multiplier});
+  const int pack = choose_pack(args.width, quantizes_fp32, tensors);
   // Room is kept for a residual even without one, so that the fused and the unfused add share slices and so bits.
   const int streamed = bytes_per_column({&args.input, &second});
   const int reserved = std::max(
@@ -228,9 +217,7 @@ int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr
 
   const Tensors tensors = {&args.grad_output, &args.grad_residual_out, &args.saved,         &args.gate,
                            &args.input,       &args.grad_input,        &args.grad_residual, &args.grad_gate};
-  const int pack = choose_pack(
-      args.width, false, tensors,
-      {&args.weight, &args.bias, &args.multiplier, &args.grad_weight, &args.grad_bias, &args.grad_multiplier});
+  const int pack = choose_pack(args.width, false, tensors);
   // Room is kept for the input of a multiplier, so that the slices do not depend on whether its gradient is wanted.
   const int always_streamed = bytes_per_column({&args.grad_output, &args.saved, &args.grad_residual_out, &args.gate});
   const int streamed = always_streamed + bytes_per_column({&args.input});
@@ -258,6 +245,13 @@ int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr
   const bool has_dependent = launch.weight_partials || launch.bias_partials || launch.multiplier_partials;
   planned.launch(launch, reductions, workspace.data, has_dependent, stream);
   finalize(last, device, stream, tuning);
+  return 0;
+}
+
+int64_t run(const RebuildArgs& args, Workspace, int ordinal, uintptr_t stream) {
+  constexpr int kThreads = 256;
+  const Geometry geometry{kRebuildVerdicts / kThreads, 1, kThreads, 1, 0, false};
+  Device(ordinal).launch(check_rebuild_kernel(), geometry, &args, stream, current_tuning());
   return 0;
 }
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from .._accuracy import Truth, truths
 from .._core import reference, torch_private
 from .._core.arguments import is_number
-from .._core.call import Options
 from .._core.devices import has_kernels
+from .._core.options import Options
 from .._module_hooks import refuse_script
 from .._routing.route import uses_torch_ops
 

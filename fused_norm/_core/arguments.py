@@ -10,7 +10,6 @@ from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
-ACTIVATIONS = ("silu", "sigmoid")
 
 
 def check_dtype(name: str, dtype: Any) -> None:
@@ -50,7 +49,7 @@ def is_number(value: Any) -> bool:
 
 def as_number(name: str, value: Any) -> Any:
     """Takes what torch takes for a float, such as a tensor of one element."""
-    if isinstance(value, (float, int, torch.SymFloat)):
+    if isinstance(value, (float, torch.SymFloat)):
         return value
     is_convertible = hasattr(value, "__float__") or hasattr(value, "__index__")
     if not is_convertible or (isinstance(value, Tensor) and value.numel() != 1):
@@ -81,6 +80,11 @@ def as_persistent(persistent: Any) -> bool | None:
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be {' or '.join([repr(choice) for choice in choices])}, got {value!r}")
+
+
+def as_activation(activation: Any) -> str:
+    check_choice("activation", activation, ("silu", "sigmoid"))
+    return activation
 
 
 def _as_size(size: Any, rule: str = "normalized_shape must be an int or a sequence of ints") -> Any:

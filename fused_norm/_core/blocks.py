@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from . import arguments
-from .call import FLOAT8, FP8_MAX, Options, Tensors
+from .call import FLOAT8, FP8_MAX, Tensors
+from .options import Options
 
 _E8M0 = getattr(torch, "float8_e8m0fnu", torch.uint8)
 _FLOAT4_PAIR = getattr(torch, "float4_e2m1fn_x2", torch.uint8)
@@ -81,15 +82,16 @@ _FORMATS = {
 _NAMES = tuple(_FORMATS)
 
 
-def check(format: Any, shape: tuple[int, ...], tensor_scale: Any, scale_alignment: int, power_of_two: Any) -> None:
+def check(options: Any, tensor_scale: Any) -> None:
+    format, shape = options.format, options.shape
     arguments.check_choice("format", format, _NAMES)
     block = _FORMATS[format].block
     if math.prod(shape) % block != 0:
         raise ValueError(f"format {format!r} needs a width that is a multiple of {block}, got {math.prod(shape)}")
     for name, is_given, owner in (
         ("tensor_scale", tensor_scale is not None, "nvfp4"),
-        ("scale_alignment", scale_alignment != 1, "fp8_1x128"),
-        ("power_of_two", power_of_two, "fp8_1x128"),
+        ("scale_alignment", options.scale_alignment != 1, "fp8_1x128"),
+        ("power_of_two", options.power_of_two, "fp8_1x128"),
     ):
         if is_given and format != owner:
             raise ValueError(f"{name} belongs to format {owner!r}, got format {format!r}")

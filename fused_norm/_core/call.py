@@ -1,43 +1,44 @@
-"""What a call is made of: the tensors that it reads and the results that it wants, both by name, and its options."""
+"""What a call is made of: the tensors that it reads, the results that it wants and its options, all by name."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import arguments
+from .options import Options
 from .torch_private import any_autocast
 
 Tensors = dict[str, Any]  # None counts as absent
 Results = dict[str, Any]  # for each result its dtype, until a call replaces that with the tensor
-Shape = int | Sequence[int]
 
 FLOAT8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
-MAX_COUNTED_ROWS = 2**31 - 1  # with parameter sets or block scales, the kernels count rows in 32 bits
-FLOAT32_EPS = torch.finfo(torch.float32).eps
-_FLOAT64_EPS = torch.finfo(torch.float64).eps
 
 
 class Operand(NamedTuple):
     kind: Literal["rows", "parameter", "scalar"]  # of the input's shape, broadcast to it, or of one element
-    has_gradient: bool = False  # that backward computes, under "grad_" and the operand's name
+    gradient: Literal["computed", "the output's", None] = None  # backward computes it under "grad_" and the name
     is_saved: bool = False  # whether backward reads it
+    needs_source: bool = False  # whether it keeps backward from rebuilding the normalized rows from the output
+    scales_input: bool = False  # before the add, so that the input and the residual no longer have one gradient
+    may_broadcast: bool = False  # within a row too
     dtype: torch.dtype | None = None  # None allows any float dtype
 
 
 # What forward reads. The checks, autograd, the ops, DTensor, nested tensors and vmap all follow this table.
 OPERANDS = {
-    "input": Operand("rows", has_gradient=True),
-    "residual": Operand("rows", has_gradient=True),
-    "weight": Operand("parameter", has_gradient=True, is_saved=True),
-    "bias": Operand("parameter", has_gradient=True, is_saved=True),
-    "multiplier": Operand("parameter", has_gradient=True, is_saved=True),
-    "gate": Operand("rows", has_gradient=True, is_saved=True),
-    "addend": Operand("rows"),  # its gradient is the output's
-    "seed": Operand("scalar", is_saved=True, dtype=torch.int64),  # of the dropout mask
+    "input": Operand("rows", "computed"),
+    "residual": Operand("rows", "computed"),
+    "weight": Operand("parameter", "computed", is_saved=True),
+    "bias": Operand("parameter", "computed", is_saved=True),
+    "multiplier": Operand(
+        "parameter", "computed", is_saved=True, needs_source=True, scales_input=True, may_broadcast=True
+    ),
+    "gate": Operand("rows", "computed", is_saved=True, needs_source=True),
+    "addend": Operand("rows", "the output's", needs_source=True),
+    "seed": Operand("scalar", is_saved=True, scales_input=True, dtype=torch.int64),  # of the dropout mask
     "scale": Operand("scalar", dtype=torch.float32),  # of an FP8 output
     "tensor_scale": Operand("scalar", dtype=torch.float32),  # of NVFP4 values
 }
@@ -51,53 +52,19 @@ RESULTS = {
     "values": "blocks",
     "scales": "blocks",
     "statistics": "statistics",
-    **{"grad_" + name: operand.kind for name, operand in OPERANDS.items() if operand.has_gradient},
+    **{"grad_" + name: operand.kind for name, operand in OPERANDS.items() if operand.gradient == "computed"},
 }
 
 # Compiled code reads these tuples, since torch 2.4 cannot guard a dict that it has reached through two modules.
 OUTPUTS = tuple(OVERWRITES)
 ROW_OPERANDS = tuple(name for name, operand in OPERANDS.items() if operand.kind == "rows")
 PARAMETERS = tuple(name for name, operand in OPERANDS.items() if operand.kind == "parameter")
+SCALE_INPUT = tuple(name for name, operand in OPERANDS.items() if operand.scales_input)
+ADDED_TO_OUTPUT = tuple(name for name, operand in OPERANDS.items() if operand.gradient == "the output's")
 # Backward reads these, "statistics", the gradients of the outputs, and either "source" or "output", from which it
-# rebuilds the source. That is residual_out if forward had one, else the input. The multiplier's gradient needs "input".
+# rebuilds the source. That is residual_out if forward had one, else the input. For the gradient of an operand that
+# scales the input, it also reads "input".
 SAVED = tuple(name for name, operand in OPERANDS.items() if operand.is_saved)
-
-
-class Options(NamedTuple):
-    """What `resolve` makes of the settings. The binding reads the fields by position."""
-
-    shape: Any
-    subtract_mean: bool  # LayerNorm, not RMSNorm
-    eps: Any
-    zero_centered: bool = False
-    round_before_weight: bool = False
-    persistent: bool | None = None
-    dropout_p: float = 0.0
-    # A call that does not use one of these leaves it None, and so fits the ops that were released before it.
-    group_size: int | None = None
-    activation: str | None = None
-    gate_first: bool | None = None
-    format: str | None = None  # of block-scaled output
-    power_of_two: bool | None = None
-    norm_dtype: torch.dtype | None = None  # what the norm is rounded to before it is quantized in blocks
-    scale_alignment: int | None = None
-
-
-# The fields of Options as the user gave them, up to `persistent` or further. The binding takes them so, which saves the
-# usual call the cost of resolving them and of building an Options.
-Settings = tuple
-
-
-def resolve(settings: Settings, input_dtype: torch.dtype) -> Options:
-    """Checks the settings, and makes the shape a tuple and eps a number."""
-    shape, subtract_mean, eps, zero_centered, round_before_weight, persistent, *rest = settings
-    if eps is None:
-        eps = _FLOAT64_EPS if input_dtype == torch.float64 else FLOAT32_EPS
-    flags = bool(zero_centered), bool(round_before_weight), arguments.as_persistent(persistent)
-    shape = arguments.as_shape(shape)
-    if len(rest) > 1:
-        rest = [rest[0], arguments.as_group_size(rest[1], shape), *rest[2:]]  # torch 2.4 cannot compile `rest[1] =`
-    return Options(shape, subtract_mean, arguments.as_eps(eps), *flags, *rest)
 
 
 def output_dtype(input: Tensor, out_dtype: torch.dtype | None = None) -> torch.dtype:

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from .arguments import check_device, check_like, check_tensor
-from .call import OPERANDS, OUTPUTS, OVERWRITES, Options, Results, Settings, Tensors, resolve, row_count, saved_rows
+from .call import OPERANDS, OUTPUTS, OVERWRITES, Results, Tensors, row_count, saved_rows
+from .options import Options
 
 
 class GradientNeededError(ValueError, RuntimeError):
@@ -25,21 +26,29 @@ def written(operands: Tensors, results: Results) -> Tensors:
     return {operand if tensor is operands.get(operand) else "out": tensor for tensor, operand in given}
 
 
+def check_not_inference(operands: Tensors, into: Tensors) -> None:
+    """torch has this rule too, but applies it only after the write."""
+    for result, tensor in into.items():
+        if tensor.is_inference():
+            (name,) = written(operands, {result: tensor})
+            raise RuntimeError(f"{name} is an inference tensor, which can be written only under torch.inference_mode()")
+
+
 def _broadcasts(sizes: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return all(size == 1 or size == full for size, full in zip(sizes, to, strict=True))
 
 
 def check_parameter_shape(name: str, given: tuple[int, ...], input: tuple[int, ...], shape: tuple[int, ...]) -> None:
     """Any rank between the two is refused: torch would apply a (B, D) scale by token whenever B equals S."""
-    dims, is_multiplier = len(shape), name == "multiplier"
+    dims, may_broadcast = len(shape), OPERANDS[name].may_broadcast
     if len(given) in (dims, len(input)):
         leading, row = given[:-dims], given[-dims:]
-        if (_broadcasts(row, shape) if is_multiplier else row == shape) and _broadcasts(leading, input[: len(leading)]):
+        if (_broadcasts(row, shape) if may_broadcast else row == shape) and _broadcasts(leading, input[: len(leading)]):
             return
     message = f"{name} must have shape {shape} to match normalized_shape, got {given}."
     if len(input) > dims:
         message += f" It may also have the rank of the input, {input}, with each leading size the input's or 1."
-    if is_multiplier:
+    if may_broadcast:
         message += " Its last size may be 1."
     if dims < len(given) < len(input):
         missing = ", ".join(["None"] * (len(input) - len(given)))
@@ -51,10 +60,9 @@ def check_parameter_shape(name: str, given: tuple[int, ...], input: tuple[int, .
     raise ValueError(message)
 
 
-def check_forward(operands: Tensors, results: Results, settings: Settings) -> Options:
+def check_forward(operands: Tensors, results: Results, options: Options) -> None:
     input = operands["input"]
     check_tensor("input", input)
-    options = resolve(settings, input.dtype)
     shape = options.shape
     if tuple(input.shape[-len(shape) :]) != shape:
         raise ValueError(f"input must end in normalized_shape {shape}, got shape {tuple(input.shape)}")
@@ -75,12 +83,11 @@ def check_forward(operands: Tensors, results: Results, settings: Settings) -> Op
             check_device(name, tensor, input)
     for name, tensor in written(operands, results).items():
         check_like(name, tensor, input.shape, "input", input)
-    return options
 
 
-def check_backward(tensors: Tensors, settings: Settings) -> Options:
+def check_backward(tensors: Tensors, options: Options) -> None:
     saved, statistics = saved_rows(tensors), tensors["statistics"]
-    options = check_forward({**tensors, "input": saved}, {}, settings)
+    check_forward({**tensors, "input": saved}, {}, options)
     rows = row_count(saved, options)
     if statistics.numel() != (1 + options.subtract_mean) * rows:
         raise ValueError(f"the saved statistics must be for {rows} rows, got shape {tuple(statistics.shape)}")
@@ -88,4 +95,3 @@ def check_backward(tensors: Tensors, settings: Settings) -> Options:
     for name in OUTPUTS:
         if tensors.get("grad_" + name) is not None:
             check_like("grad_" + name, tensors["grad_" + name], saved.shape, "input", saved)
-    return options

@@ -11,20 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import blocks, torch_private
-from .arguments import as_shape
-from .call import Results, Settings, Tensors
+from . import memory, torch_private
+from .call import Results, Tensors
+from .options import Options
 
 _VARIABLE = "FUSED_NORM_BACKEND"
-# os.environ.get would add a fifth to the cost of a small call; this is the dict behind it.
-_environment: Any = getattr(os.environ, "_data", os.environ)
-_VARIABLE_KEY = getattr(os.environ, "encodekey", str)(_VARIABLE)
+_MAX_QUANTIZED_ROWS = 2**31 - 1
 
 extension: ModuleType | None
 try:
     extension, _import_failure = importlib.import_module(".._C", __package__), ""
 except ImportError as error:
     extension, _import_failure = None, str(error)
+_getenv = os.getenv if extension is None else extension.getenv  # Python's would be a fifth of a small call
 
 
 class Kernels:
@@ -33,15 +32,32 @@ class Kernels:
     def __init__(self, module: Any) -> None:
         self.module = module
         self.refusal: type[Exception] = module.Refusal
-        self._entries = {"forward": module.forward, "backward": module.backward}
+        self._entries = {"forward": module.forward, "backward": module.backward, "check_rebuild": module.check_rebuild}
 
-    def can_take(self, tensors: Tensors, shape: Any) -> bool:
-        """Whether the kernels take a valid call on these tensors, in some layout."""
-        has_float64 = any(tensor is not None and tensor.dtype is torch.float64 for tensor in tensors.values())
-        return not has_float64 and math.prod(as_shape(shape)) <= self.module.MAX_WIDTH
+    def can_take(self, tensors: Results, options: Options) -> bool:
+        """Whether the kernels take a valid call on these tensors, or on results of these dtypes."""
+        has_float64 = any(getattr(tensor, "dtype", tensor) is torch.float64 for tensor in tensors.values())
+        return not has_float64 and math.prod(options.shape) <= self.module.MAX_WIDTH
 
-    def launch(self, direction: str, tensors: Tensors, results: Results, settings: Settings, stream: int = 0) -> None:
-        self._entries[direction](tensors, results, settings, stream)
+    def can_quantize(self, operands: Tensors, results: Results, options: Options) -> bool:
+        """Whether they also write block-scaled output for it."""
+        return False
+
+    def launch(self, direction: str, tensors: Tensors, results: Results, options: Options, stream: int = 0) -> Tensors:
+        self._entries[direction](tensors, results, options, memory.check, stream)
+        return results
+
+
+def _start_download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Returns a function that waits for the copy on the host, and for no later work on the GPU."""
+    copy = tensor.to("cpu", non_blocking=True)  # into pinned memory
+    event = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> Tensor:
+        event.synchronize()
+        return copy
+
+    return wait
 
 
 class CudaRuntime(NamedTuple):
@@ -50,32 +66,25 @@ class CudaRuntime(NamedTuple):
     current_device: Callable[[], int] = torch_private.current_device
     current_stream: Callable[[int], int] = torch_private.current_stream
     device_guard: Callable[[int], Any] = torch.cuda.device
-    pin: Callable[[Tensor], Tensor] = Tensor.pin_memory
+    start_download: Callable[[Tensor], Callable[[], Tensor]] = _start_download
 
 
 class CudaKernels(Kernels):
     def __init__(self, module: Any, index: int, runtime: CudaRuntime) -> None:
         super().__init__(module)
-        self._index, self._runtime = index, runtime
-        self.rebuild_failed: Tensor | None = None
+        self._index, self.runtime = index, runtime
 
-    def watch_rebuilds(self) -> None:
-        """From now on, a backward that rebuilds its source with unsafe parameters sets `rebuild_failed`."""
-        if self.rebuild_failed is None:
-            with self._runtime.device_guard(self._index), torch.inference_mode(False):
-                self.rebuild_failed = self._runtime.pin(torch.zeros(1, dtype=torch.int32, device="cpu"))
+    def can_quantize(self, operands: Tensors, results: Results, options: Options) -> bool:
+        rows = operands["input"].numel() // math.prod(options.shape)
+        return rows <= _MAX_QUANTIZED_ROWS and self.can_take({**operands, **results}, options)
 
-    def launch(self, direction: str, tensors: Tensors, results: Results, settings: Settings, stream: int = 0) -> None:
-        if "output" in tensors:
-            tensors = {**tensors, "rebuild_failed": self.rebuild_failed}
-        elif "values" in results and not isinstance(results["values"], Tensor):
-            results.update(blocks.allocate(tensors["input"], settings))
-        stream = self._runtime.current_stream(self._index)
-        if self._runtime.current_device() == self._index:
-            Kernels.launch(self, direction, tensors, results, settings, stream)
-        else:  # the binding makes the device current, and only torch knows whether to restore the old one
-            with self._runtime.device_guard(self._index):
-                Kernels.launch(self, direction, tensors, results, settings, stream)
+    def launch(self, direction: str, tensors: Tensors, results: Results, options: Options, stream: int = 0) -> Tensors:
+        stream = self.runtime.current_stream(self._index)
+        if self.runtime.current_device() == self._index:
+            return Kernels.launch(self, direction, tensors, results, options, stream)
+        # The binding makes the device current, and only torch knows whether to restore the old one.
+        with self.runtime.device_guard(self._index):
+            return Kernels.launch(self, direction, tensors, results, options, stream)
 
 
 def backend_setting() -> str:
@@ -126,7 +135,7 @@ _chosen: dict[object, dict[object, Kernels | None]] = {}  # by the variable's va
 
 def kernels_for(tensor: Tensor) -> Kernels | None:
     """None means the reference."""
-    setting = _environment.get(_VARIABLE_KEY)
+    setting = _getenv(_VARIABLE)
     where = tensor.get_device() if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device  # .device is slower
     try:
         return _chosen[setting][where]

@@ -1,29 +1,64 @@
 """Forward and backward on plain tensors.
 
-A call goes to the binding unchecked, since that checks it and allocates its results far faster than Python can. If it
-refuses, `fallback` looks for the reason.
+A call goes to the binding unchecked, since that checks it, copies what is awkward and allocates the results far faster
+than Python can. If it refuses, the call is wrong or is not for the kernels, and Python's checks tell which.
 """
 
+import torch
 from torch import Tensor
 
-from . import devices, fallback
-from .call import Options, Results, Settings, Tensors
+from . import blocks, checks, devices, memory, reference
+from .call import OUTPUTS, Results, Tensors, allocate
+from .options import Options, replace
 from .torch_private import is_profiling, profiler_range
 
 
-def run(direction: str, rows: Tensor, tensors: Tensors, results: Results, settings: Settings) -> Tensors:
+def run(direction: str, rows: Tensor, tensors: Tensors, results: Results, options: Options) -> Tensors:
     """Runs "forward" or "backward" on the device of `rows`, fills in `results` and returns them."""
     kernels = devices.kernels_for(rows)
+    if "values" in results:
+        results.update(blocks.allocate(rows, options))
+        if kernels is None or not kernels.can_quantize(tensors, results, options):
+            return _quantize_afterwards(tensors, results, options)
+    refusal = None
     if kernels is not None:
         try:
-            if is_profiling():
-                norm = "layer_norm" if Options(*settings).subtract_mean else "rms_norm"
-                with profiler_range(f"fused_norm::{norm}_{direction}"):
-                    kernels.launch(direction, tensors, results, settings)
-            else:
-                kernels.launch(direction, tensors, results, settings)
-            return results
-        except kernels.refusal:
-            pass
-    fallback.run(direction, rows, tensors, results, settings)
+            if not is_profiling():
+                return kernels.launch(direction, tensors, results, options)
+            with profiler_range(f"fused_norm::{'layer' if options.subtract_mean else 'rms'}_norm_{direction}"):
+                return kernels.launch(direction, tensors, results, options)
+        except kernels.refusal as error:
+            refusal = error.args  # the clearer error that follows should not be chained to it
+    _check(direction, tensors, results, options)
+    if kernels is not None and refusal is not None and kernels.can_take({**tensors, **results}, options):
+        raise ValueError(*refusal)
+    _use_reference(direction, tensors, allocate(rows, tensors, results, options), options)
+    return results
+
+
+def _check(direction: str, tensors: Tensors, results: Results, options: Options) -> None:
+    if direction == "forward":
+        checks.check_forward(tensors, results, options)
+    else:
+        checks.check_backward(tensors, options)
+    memory.check(tensors, {name: results[name] for name in OUTPUTS if name in results})
+
+
+@torch.no_grad()
+def _use_reference(direction: str, tensors: Tensors, results: Tensors, options: Options) -> None:
+    dtypes = {name: result.dtype for name, result in results.items()}
+    values = (reference.forward if direction == "forward" else reference.backward)(tensors, dtypes, options)
+    for name, result in results.items():
+        result.copy_(values[name])
+
+
+def _quantize_afterwards(operands: Tensors, results: Results, options: Options) -> Tensors:
+    """The norm runs as usual and torch ops follow, which gives the bytes of the CUDA kernels."""
+    _check("forward", operands, results, options)
+    plain = reference.before_quantizing(results, options)
+    run("forward", operands["input"], {**operands, "tensor_scale": None}, plain, replace(options, format=None))
+    results.update({name: result for name, result in plain.items() if name in results})
+    for name, found in blocks.quantize(plain["output"], operands.get("tensor_scale"), options).items():
+        dtype = torch.uint8 if found.element_size() == 1 else found.dtype  # torch cannot copy FP4
+        results[name].view(dtype).copy_(found.view(dtype))
     return results

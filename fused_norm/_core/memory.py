@@ -1,4 +1,4 @@
-"""Checks the memory of real tensors: that it is there, and that what a call writes shares none."""
+"""Checks the memory of a call's tensors: that it is there, and that what the call writes shares none."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .call import OVERWRITES, Results, Tensors
+from .torch_private import example_size, has_storage
 
 
 class OverlapError(ValueError):
@@ -18,61 +19,61 @@ def extent(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
-def _has_elements(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and tensor.numel() > 0 and not tensor.is_meta
-
-
-def check_storage(tensors: Tensors) -> None:
-    """FSDP frees a storage while views of it live on. Even copying such a view would crash."""
-    for name, tensor in tensors.items():
-        if _has_elements(tensor):
+def check(tensors: Tensors, results: Results) -> None:
+    """For plain tensors. FSDP frees a storage while views of it live on, and even copying such a view would crash."""
+    for name, tensor in {**tensors, **results}.items():
+        if isinstance(tensor, Tensor) and tensor.numel() > 0 and not tensor.is_meta:
             needed, held = tensor.storage_offset() * tensor.element_size() + extent(tensor), tensor.untyped_storage()
             if held.nbytes() < needed:
                 raise ValueError(f"{name} has no storage for its elements: it needs {needed} bytes of {held.nbytes()}")
+    check_writable(tensors, results, by_address=True)
 
 
-def _share_memory(first: Tensor, second: Tensor) -> bool:
-    """numpy solves this exactly from addresses and strides. It reads no element, so the device does not matter."""
-    if first.data_ptr() + extent(first) <= second.data_ptr() or second.data_ptr() + extent(second) <= first.data_ptr():
-        return False
+def _elements(tensor: Tensor, by_address: bool) -> Any:
+    """An array with the tensor's layout, in which numpy finds overlap exactly. It reads no element."""
     import numpy
 
-    def addresses(tensor: Tensor) -> Any:
-        size = tensor.element_size()
-        layout = {"shape": tuple(tensor.shape), "strides": tuple(stride * size for stride in tensor.stride())}
-        interface = {"version": 3, "data": (tensor.data_ptr(), True), "typestr": f"|V{size}", **layout}
-        return numpy.asarray(SimpleNamespace(__array_interface__=interface))
-
-    return bool(numpy.shares_memory(addresses(first), addresses(second)))
-
-
-def _overlaps_itself(tensor: Tensor) -> bool:
-    """Every slice has the same layout, so it is enough to compare the first with the rest, and to look into it."""
-    if tensor.is_contiguous():
-        return False
-    return (len(tensor) > 1 and _share_memory(tensor[0], tensor[1:])) or _overlaps_itself(tensor[0])
-
-
-def _coincide(first: Tensor, second: Tensor) -> bool:
-    strides = zip(first.shape, first.stride(), second.stride(), strict=True)
-    return (first.data_ptr(), first.dtype) == (second.data_ptr(), second.dtype) and all(
-        size == 1 or one == other for size, one, other in strides
+    size = tensor.element_size()
+    start = tensor.data_ptr() if by_address else size * example_size(tensor.storage_offset())
+    shape = tuple(example_size(count) for count in tensor.shape)
+    strides = tuple(
+        example_size(stride) * size * (count > 1) for stride, count in zip(tensor.stride(), shape, strict=True)
     )
+    # numpy takes no null address, so all are shifted alike.
+    interface = {"version": 3, "data": (start + 1, True), "typestr": f"|V{size}", "shape": shape, "strides": strides}
+    return numpy.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def check_writable(operands: Tensors, results: Results) -> None:
-    """A result may coincide exactly with the operand that it replaces, and overlap nothing else."""
-    for result, replaced in OVERWRITES.items():
-        tensor: Any = results.get(result)
-        if not _has_elements(tensor):
+def _memory(tensor: Tensor) -> object:
+    """A tensor of torch.func shows no storage, so it is compared only with itself."""
+    return tensor.untyped_storage() if has_storage(tensor) else tensor
+
+
+def check_writable(operands: Tensors, results: Results, by_address: bool = False) -> None:
+    """A result may coincide exactly with the operand that it replaces, and overlap nothing else.
+
+    Without `by_address` it compares the views of one storage, and so also takes the fake tensors of a compiler.
+    """
+    from numpy import shares_memory
+
+    for result, tensor in results.items():
+        if not isinstance(tensor, Tensor):
             continue
-        name = replaced if tensor is operands.get(replaced) else "out"
-        if _overlaps_itself(tensor):
-            raise OverlapError(
-                f"{name} is written, so its elements must not overlap, as those of an expanded tensor do; "
-                f"got shape {tuple(tensor.shape)} with strides {tensor.stride()}"
-            )
+        replaced, has_addresses = OVERWRITES.get(result), by_address and not tensor.is_meta
+        name = replaced if tensor is operands.get(replaced or "") else "out" if result == "output" else result
+        written = part = _elements(tensor, has_addresses)
+        while part.ndim > 0 and part.size > 0:  # every slice has the same layout, so the first stands for all
+            if shares_memory(part[:1], part[1:]):
+                raise OverlapError(
+                    f"{name} is written, so its elements must not overlap, as those of an expanded tensor do; "
+                    f"got shape {tuple(tensor.shape)} with strides {tensor.stride()}"
+                )
+            part = part[0, ...]
         for other_name, other in operands.items():
-            is_replaced = other_name == replaced and _coincide(tensor, other)
-            if other is not None and not is_replaced and _share_memory(tensor, other):
-                raise OverlapError(f"{name} is written, so it must not overlap {other_name}, but they share memory")
+            if isinstance(other, Tensor) and (has_addresses or _memory(other) is _memory(tensor)):
+                read = _elements(other, has_addresses)
+                is_replaced = other_name == replaced and other.dtype == tensor.dtype
+                if is_replaced and read.__array_interface__ == written.__array_interface__:
+                    continue
+                if shares_memory(written, read):
+                    raise OverlapError(f"{name} is written, so it must not overlap {other_name}, but they share memory")

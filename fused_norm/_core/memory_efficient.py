@@ -1,65 +1,66 @@
-"""Decides whether backward may rebuild xhat = (y - bias) / weight, which a small weight makes inaccurate."""
+"""Decides whether backward may rebuild xhat = (y - bias) / weight, which a small weight makes inaccurate.
 
+Every call tests its own parameters, since an edit may leave a tensor and its version as they were. To wait for a GPU's
+verdict would drain its queue, so there a call holds on to its source, and a later call lets that go.
+"""
+
+import collections
+import threading
 import warnings
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from . import broadcast, devices, reference
-from .call import Options, Tensors, resolve
+from . import devices, reference, torch_private
+from .call import OPERANDS, PARAMETERS, Tensors
+from .options import Options
 
-_CALLS_PER_CHECK = 100  # on a GPU, where a check makes the host wait for the device
-
-
-@dataclass
-class _Verdict:
-    safe: bool
-    calls: int = 0
+_CALLS_AHEAD = 2  # a call waits for the verdict of the call this many before it, so a layer's work stays queued
+_lock = threading.Lock()
+_pending: dict[object, collections.deque] = collections.defaultdict(collections.deque)  # weakly, for each GPU
 
 
-# By weight, then by whatever else the verdict depends on.
-_verdicts = WeakIdKeyDictionary()
-_warned = WeakIdKeyDictionary()
-_originals = WeakIdKeyDictionary()  # by stand-in
+def _passes(verdicts: Tensor) -> bool:
+    if not verdicts.all():
+        warnings.warn(
+            "fused_norm: memory_efficient keeps the input of a norm, because a channel's weight is too small "
+            "beside its bias (or zero) for the input to be rebuilt from the output.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
-def forget(parameter: Tensor) -> None:
-    """Has the next call check again."""
-    if type(parameter) is torch.nn.Parameter:
-        _verdicts.pop(parameter, None)
-    else:  # a shard, for which FSDP gives the calls a whole tensor that we cannot find from here
-        _verdicts.clear()
+class HeldSource:
+    """The source of a call whose verdict is on its way. The call's autograd context owns it."""
 
+    def __init__(self, source: Tensor, wait_for_verdicts: Callable[[], Tensor]) -> None:
+        self._source: Tensor | None = source.detach()  # residual_out would lead back to the context
+        self._version = torch_private.version(source)
+        self._wait_for_verdicts = wait_for_verdicts
+        self._passed: bool | None = None
 
-def release(parameter: Tensor) -> None:
-    """Drops our weak references if torch is about to swap the parameter, which it refuses to do while there are any."""
-    if type(parameter) is not torch.nn.Parameter or torch.__future__.get_swap_module_params_on_conversion():
-        _verdicts.pop(parameter, None)
-        _warned.pop(parameter, None)
+    def settle(self) -> None:
+        if self._passed is None:
+            self._passed = _passes(self._wait_for_verdicts())
+        if self._passed:
+            self._source = None
 
-
-def stand_in(tensor: Tensor, original: Tensor) -> None:
-    """Has `tensor`, which is made anew for one call, share the verdicts of the parameter whose values it holds."""
-    _originals[tensor] = original
-
-
-def _original(tensor: Tensor | None) -> Tensor | None:
-    return tensor if tensor is None or type(tensor) is torch.nn.Parameter else _originals.get(tensor, tensor)
-
-
-def _is_safe(kernels: devices.Kernels | None, tensors: Tensors, options: Options) -> bool:
-    if type(kernels) is not devices.Kernels:
-        return reference.can_rebuild(tensors, options)
-    try:
-        return kernels.module.can_rebuild(tensors, options)
-    except kernels.refusal:
-        return reference.can_rebuild(tensors, options)
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    def for_backward(self) -> Tensor | None:
+        """None if the output serves. Only the verdict decides, so that no bit depends on which calls came later."""
+        self.settle()
+        source = self._source
+        if source is not None and torch_private.version(source) != self._version:
+            raise RuntimeError(
+                "The input of a norm has been modified by an inplace operation, and its backward needs it: "
+                "a channel's weight is too small for memory_efficient to rebuild the input from the output."
+            )
+        if not torch_private.keeps_graph():
+            self._source = None
+        return source
 
 
 def _has_saved_tensor_hooks() -> bool:
@@ -70,66 +71,37 @@ def _has_saved_tensor_hooks() -> bool:
         return True
 
 
-def _cached_is_safe(
-    kernels: devices.CudaKernels, owner: Tensor, source: Tensor, tensors: Tensors, options: Options
-) -> bool:
-    """An edit may leave a parameter and its version as they were, so the backward kernel tests the rule too."""
-    if kernels.rebuild_failed is not None and kernels.rebuild_failed.item():  # host memory: this does not wait
-        kernels.rebuild_failed.zero_()
-        _verdicts.clear()
-        warnings.warn(
-            "fused_norm: a backward with memory_efficient gave inaccurate gradients, because a weight had become too "
-            "small for the input to be rebuilt from the output. Every weight is now checked again.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    verdicts = _verdicts.setdefault(owner, {})
-    key = (id(_original(tensors["bias"])), source.dtype, tensors["output"].dtype, bool(options.zero_centered))
-    verdict = verdicts.get(key)
-    if _is_capturing(owner):
-        return verdict is not None and verdict.safe
-    if verdict is None or verdict.calls >= _CALLS_PER_CHECK:
-        if len(verdicts) > 8:  # the bias keeps changing
-            verdicts.clear()
-        kernels.watch_rebuilds()
-        verdict = verdicts[key] = _Verdict(_check(kernels, owner, tensors, options))
-        if not kernels.can_take({**tensors, "source": source}, options.shape):  # the reference sets no flag
-            del verdicts[key]
-    verdict.calls += 1
-    return verdict.safe
+def _must_keep(source: Tensor, operands: Tensors, options: Options) -> bool:
+    given = {name: tensor for name, tensor in operands.items() if tensor is not None}
+    # AdaLN's parameters are computed from the batch, on which a row's gradient must not depend.
+    is_modulated = any(
+        given[name].dim() > len(options.shape) and not given[name].is_leaf for name in PARAMETERS if name in given
+    )
+    if is_modulated or source.is_meta or any(OPERANDS[name].needs_source for name in given):
+        return True
+    # Checkpointing and offloading would not see a source that is held, and a CUDA graph cannot wait for a verdict.
+    return _has_saved_tensor_hooks() or (source.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _check(kernels: devices.Kernels | None, owner: Tensor, tensors: Tensors, options: Options) -> bool:
-    safe = _is_safe(kernels, tensors, options)
-    if not safe and owner not in _warned:
-        _warned[owner] = True
-        warnings.warn(
-            "fused_norm: memory_efficient keeps the input of this norm, because a channel's weight is too small "
-            "beside its bias (or zero) for the input to be rebuilt from the output.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return safe
-
-
-def may_drop(source: Tensor, output: Tensor, operands: Tensors, options: Options) -> bool:
-    """Whether to save the output in place of `source`, the rows that were normalized."""
-    if "gate" in operands or "multiplier" in operands or "addend" in operands:
-        return False
-    # Checkpointing rejects a recomputed tensor of another dtype, as it would get if the verdict changed in between.
-    if source.dtype != output.dtype and _has_saved_tensor_hooks():
+def may_drop(source: Tensor, output: Tensor, operands: Tensors, options: Options) -> bool | HeldSource:
+    """Whether to save the output in place of `source`, the rows that were normalized. A `HeldSource` will know."""
+    if _must_keep(source, operands, options):
         return False
     tensors = {"output": output, "weight": operands.get("weight"), "bias": operands.get("bias")}
-    weight, bias = _original(tensors["weight"]), _original(tensors["bias"])
-    owner = bias if weight is None else weight
-    if owner is None:
+    if tensors["weight"] is None and tensors["bias"] is None:
         return True
-    if owner.is_meta or not owner.is_leaf or not (bias is None or bias.is_leaf):
-        return False  # a tensor that is computed is new on every call, and on a GPU would need a check each time
-    may_vary = options.group_size is not None or owner.dim() > 1 or (bias is not None and bias.dim() > 1)
-    if may_vary and not broadcast.vary_alike(source, tensors, resolve(options, source.dtype)):
-        return False
     kernels = devices.kernels_for(source)
-    if isinstance(kernels, devices.CudaKernels):
-        return _cached_is_safe(kernels, owner, source, tensors, options)
-    return not _is_capturing(owner) and _check(kernels, owner, tensors, options)
+    if kernels is None or not kernels.can_take(tensors, options):
+        return _passes(reference.can_rebuild(tensors, options))
+    verdicts = kernels.launch("check_rebuild", tensors, {"verdicts": torch.uint8}, options)["verdicts"]
+    if not (isinstance(verdicts, Tensor) and isinstance(kernels, devices.CudaKernels)):
+        return isinstance(verdicts, Tensor) and _passes(verdicts)
+
+    held = HeldSource(source, kernels.runtime.start_download(verdicts))
+    with _lock:
+        queue = _pending[kernels]
+        queue.append(weakref.ref(held))
+        earlier = queue.popleft()() if len(queue) > _CALLS_AHEAD else None
+    if earlier is not None:
+        earlier.settle()
+    return held

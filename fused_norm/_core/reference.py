@@ -7,18 +7,8 @@ import torch
 from torch import Tensor
 
 from . import blocks, dropout
-from .call import (
-    FLOAT8,
-    FP8_MAX,
-    OUTPUTS,
-    PARAMETERS,
-    Options,
-    Results,
-    Tensors,
-    gradient_shape,
-    saved_rows,
-    statistics_dtype,
-)
+from .call import FLOAT8, FP8_MAX, OUTPUTS, PARAMETERS, Results, Tensors, gradient_shape, saved_rows, statistics_dtype
+from .options import Options, replace
 
 
 def _arithmetic_dtype(*tensors: Tensor | None) -> torch.dtype:
@@ -60,12 +50,16 @@ def _slope(gate: Tensor, options: Options) -> Tensor:
 def _by_group(function: Callable[..., Tensors], tensors: Tensors, wanted: Results, options: Options) -> Tensors:
     """Calls `function` with each group as a row, and gives its results the full width again."""
     assert options.group_size is not None
-    grouped = dict(tensors)
-    for name, tensor in tensors.items():
+    grouped, groups = dict(tensors), options.shape[0] // options.group_size
+    for name, tensor in tensors.items():  # a vectorized Jacobian has no rule for flatten or unflatten
         if tensor is not None and name not in ("seed", "statistics"):
-            grouped[name] = tensor.unflatten(-1, (-1, 1 if tensor.shape[-1] == 1 else options.group_size))
-    results = function(grouped, wanted, Options((options.group_size,), *options[1:7], None, *options[8:]))
-    return {name: tensor if name == "statistics" else tensor.flatten(-2).clone() for name, tensor in results.items()}
+            row = (1, 1) if tensor.shape[-1] == 1 else (groups, options.group_size)
+            grouped[name] = tensor.reshape(*tensor.shape[:-1], *row)
+    results = function(grouped, wanted, replace(options, shape=(options.group_size,), group_size=None))
+    for name, tensor in results.items():
+        if name != "statistics":
+            results[name] = tensor.reshape(*tensor.shape[:-2], tensor.shape[-2] * tensor.shape[-1]).clone()
+    return results
 
 
 def _standardize(x: Tensor, options: Options) -> tuple[Tensor, list[Tensor]]:
@@ -155,13 +149,13 @@ def forward(operands: Tensors, wanted: Results, options: Options) -> Tensors:
     return {"output": output, **results}
 
 
-def can_rebuild(tensors: Tensors, options: Options) -> bool:
-    """The rule of csrc/args.h, for every column of the parameters in `tensors`."""
+def can_rebuild(tensors: Tensors, options: Options) -> Tensor:
+    """The rule of csrc/args.h, for each column of the parameters in `tensors`."""
     bias = tensors.get("bias")
     dtype = _arithmetic_dtype(tensors["output"], tensors.get("weight"), bias)
     weight = _full_weight(tensors, dtype, options)
     least = torch.finfo(tensors["output"].dtype).smallest_normal + (0 if bias is None else bias.to(dtype).abs())
-    return bool(torch.as_tensor(least <= 8 * (1 if weight is None else weight.abs()), device="cpu").all())
+    return torch.as_tensor(least <= 8 * (1 if weight is None else weight.abs()))
 
 
 def _rebuild(y: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options) -> Tensor:

@@ -1,9 +1,10 @@
 """Every private name of torch that the package calls.
 
-Each has a stand-by for a torch that lacks it. A stand-by uses public names, or gives the answer that sends a call down
+Each that `_find` looks up has a stand-by for a torch that lacks it. A stand-by uses public names, or gives the answer that sends a call down
 a slower route which is right in every case.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -31,6 +32,8 @@ in_transform = _find("_C._are_functorch_transforms_active", _assume_so)
 is_jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing", bool))  # without TorchScript, bool() is False
 dual_level: Any = functools.partial(vars(forward_ad).get, "_current_level", 0)  # -1 outside forward-mode AD
 has_storage = _find("_C._has_storage", lambda tensor: False)
+keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _assume_so)  # the backward that is running
+version = operator.attrgetter("_version")
 
 is_profiling = functools.partial(vars(torch.autograd.profiler).get, "_is_profiler_enabled", True)
 profiler_range = _find("_C._profiler._RecordFunctionFast", torch.profiler.record_function)
@@ -62,6 +65,15 @@ def bare_apply(function: Any) -> Callable[..., Any]:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def example_size(size: Any) -> int:
+    """A symbolic size's value in the call that is being traced, without a guard on it. 1 if it depends on data."""
+    return int(size) if not isinstance(size, torch.SymInt) else int(size.node.hint) if size.node.has_hint() else 1
+
+
 def ragged_dim(jagged: Any) -> int:
     if hasattr(jagged, "_ragged_idx"):
         return jagged._ragged_idx
@@ -71,6 +83,13 @@ def ragged_dim(jagged: Any) -> int:
 def known_lengths(jagged: Any) -> tuple:
     """The shortest and the longest length, as far as they are known. Padding goes by them."""
     return (jagged._maybe_min_seqlen, jagged._maybe_max_seqlen) if hasattr(jagged, "_maybe_max_seqlen") else ()
+
+
+def without_donated_buffers() -> Any:
+    """A context in which a compiled backward may run twice, since it does not reuse its saved tensors' memory."""
+    from torch._functorch import config  # slow to import
+
+    return config.patch(donated_buffer=False) if hasattr(config, "donated_buffer") else contextlib.nullcontext()
 
 
 def dtensor_placements() -> tuple[Any, Any]:

@@ -1,21 +1,16 @@
-"""What forward saves and how backward finds it: the same for the eager route, the registered ops and torch.func.
+"""What forward saves and how backward finds it: the same for the eager route, the registered ops and torch.func."""
 
-The operands are the first arguments of the autograd Function, in the order of their dict.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core import memory_efficient
-from .._core.call import OUTPUTS, SAVED, Options, Results, Settings, Tensors, resolve
+from .._core.call import ADDED_TO_OUTPUT, OUTPUTS, SAVED, SCALE_INPUT, Results, Tensors
+from .._core.options import Options
 
-# Whether the output was saved in place of the source. It is saved beside the tensor that it describes: a flag on ctx
-# would be the first forward's, while under activation checkpointing the tensor is the second's.
-with torch.inference_mode(False):
-    _NO, _YES = torch.tensor(False, device="cpu"), torch.tensor(True, device="cpu")
+Backward = Callable[[Tensors, Results, Options], Tensors]
 
 _INCOMING = tuple("grad_" + name for name in OUTPUTS)
 
@@ -25,66 +20,54 @@ def outputs(results: Tensors) -> tuple[Tensor, ...]:
     return (results["output"], results["residual_out"]) if "residual_out" in results else (results["output"],)
 
 
-def save(ctx: Any, operands: Tensors, results: Tensors, settings: Settings, may_drop_source: bool = False) -> None:
-    """A plain norm saves its input, weight and bias as they came. Any other call saves what the table says."""
-    saved, dtypes = operands, None
-    if may_drop_source or "residual_out" in results or len(operands) > 3 or "addend" in operands:
-        dtypes = _dtypes(operands)
-        saved = {"source": results.get("residual_out", operands["input"])}
-        if may_drop_source:
-            drops = memory_efficient.may_drop(saved["source"], results["output"], operands, Options(*settings))
-            saved = {"source": results["output"], "is_output": _YES} if drops else {**saved, "is_output": _NO}
-        for name in SAVED:
-            if name in operands:
-                saved[name] = operands[name]
-        if saved.get("multiplier") is not None and saved["multiplier"].requires_grad:
-            saved["input"] = operands["input"]
+def save(ctx: Any, operands: Tensors, results: Tensors, options: Options, may_drop_source: bool = False) -> None:
+    source = operands["input"]
+    if "residual_out" in results:
+        source = results["residual_out"]
         ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*saved.values(), results.get("statistics"))
-    ctx.call = [*saved], dtypes, settings
+    drops = may_drop_source and memory_efficient.may_drop(source, results["output"], operands, options)
+    saved, dtypes = {"source": source} if drops is False else {"output": results["output"]}, {}
+    for name, tensor in operands.items():
+        dtypes[name] = None if tensor is None else tensor.dtype
+        if tensor is not None and name in SAVED:
+            saved[name] = tensor
+            if name in SCALE_INPUT and tensor.requires_grad:
+                saved["input"] = operands["input"]
+    saved["statistics"] = results.get("statistics")
+    ctx.save_for_backward(*saved.values())
+    ctx.call = [*saved], dtypes, options, drops
 
 
-def _dtypes(operands: Tensors) -> dict[str, Any]:
-    return {name: None if tensor is None else tensor.dtype for name, tensor in operands.items()}
-
-
-def _is_plain_sum(tensors: Tensors) -> bool:
-    """Whether the input and the residual have one gradient."""
-    return tensors.get("seed") is None and tensors.get("multiplier") is None
-
-
-def gradients(ctx: Any, incoming: tuple, backward: Callable[[Tensors, Results, Options], Tensors]) -> tuple:
-    """What the Function's backward returns, given the gradients of its outputs."""
-    names, dtypes, settings = ctx.call
-    *saved, statistics = ctx.saved_tensors
-    tensors = dict(zip(names, saved, strict=True))
-    if dtypes is None:
-        dtypes = _dtypes(tensors)
-        tensors["source"] = tensors.pop("input")
-    if tensors.pop("is_output", False):
-        tensors["output"] = tensors.pop("source")
-    tensors["statistics"] = statistics
+def gradients(ctx: Any, needs: Sequence[bool], incoming: Sequence[Tensor | None], backward: Backward) -> list:
+    """Returns a gradient or None for each of `needs`, which begins with the operands that `save` was given."""
+    names, dtypes, options, drops = ctx.call
+    tensors = dict(zip(names, ctx.saved_tensors, strict=True))
+    if "output" in tensors and torch.is_grad_enabled():
+        raise RuntimeError("A second derivative needs the norm's input, so it needs memory_efficient=False.")
+    if isinstance(drops, memory_efficient.HeldSource) and (source := drops.for_backward()) is not None:
+        tensors["source"] = source
+        del tensors["output"]
     for index, name in enumerate(_INCOMING):  # torch 2.4 cannot compile a zip of unequal lengths
         tensors[name] = incoming[index] if index < len(incoming) else None
-
-    needs, grad_output = ctx.needs_input_grad, tensors["grad_output"]
+    grad_output = tensors["grad_output"]
     if grad_output is None and tensors["grad_residual_out"] is None:
-        return (None,) * len(needs)
+        return [None] * len(needs)
+
     wanted: Results = {}
     found: Tensors = {}
-    returned: list[Any] = []
-    for name, needed in zip(dtypes, needs[: len(dtypes)], strict=True):
-        gradient, dtype = "grad_" + name, dtypes[name]
-        if needed and dtype is not None:
-            if name == "addend":
-                found[gradient] = grad_output if grad_output.dtype == dtype else grad_output.to(dtype)
-            elif name == "residual" and dtype == wanted.get("grad_input") and _is_plain_sum(tensors):
-                gradient = "grad_input"
-            else:
-                wanted[gradient] = dtype
-        returned.append(gradient if needed else None)
-    if "grad_multiplier" not in wanted:
-        tensors.pop("input", None)
+    returned: list[Any] = [None] * len(needs)
+    for index, (name, dtype) in enumerate(dtypes.items()):
+        if not needs[index] or dtype is None:
+            continue
+        returned[index] = "grad_" + name
+        if name in ADDED_TO_OUTPUT:
+            found[returned[index]] = grad_output if grad_output.dtype == dtype else grad_output.to(dtype)
+        elif name == "residual" and dtype == wanted.get("grad_input") and all(n not in tensors for n in SCALE_INPUT):
+            returned[index] = "grad_input"
+        else:
+            wanted[returned[index]] = dtype
+    if "input" in tensors and all("grad_" + name not in wanted for name in SCALE_INPUT):
+        del tensors["input"]
     if wanted:
-        found.update(backward(tensors, wanted, resolve(settings, dtypes["input"])))
-    return *[found.get(name) for name in returned], *[None] * (len(needs) - len(dtypes))
+        found.update(backward(tensors, wanted, options))
+    return [found.get(name) for name in returned]

@@ -45,6 +45,12 @@ def needs_torch_ops() -> bool:
     return is_jit_tracing() or dual_level() >= 0 or torch.onnx.is_in_onnx_export() or torch_private.is_functionalizing()
 
 
+def check_exportable(written: Tensors) -> None:
+    for name, tensor in written.items():
+        if is_jit_tracing() and torch.onnx.is_in_onnx_export() and torch_private.is_view(tensor):
+            raise ValueError(f"{name} is a view, and torch.onnx.export with dynamo=False would lose the write to it")
+
+
 def is_batched(gradient: Tensor | None) -> bool:
     """Whether a backward is being run for many gradients at once, as Jacobians do. Such a gradient has no storage."""
     if gradient is None or is_dynamo_compiling():

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._core import memory_efficient, torch_private
-from .._core.call import OUTPUTS, ROW_OPERANDS, Options, Results, Tensors, is_quantized
+from .._core import torch_private
+from .._core.call import OUTPUTS, ROW_OPERANDS, Results, Tensors, is_quantized
+from .._core.options import Options
 
 
 def _is_dtensor(tensor: object) -> bool:
@@ -16,6 +16,11 @@ def _is_dtensor(tensor: object) -> bool:
 
 def any_among(tensors: Tensors) -> bool:
     return any(_is_dtensor(tensor) for tensor in tensors.values())
+
+
+def replicated(tensor: Tensor, like: Any) -> Tensor:
+    """A tensor that every rank has made alike, as a DTensor if `like` is one."""
+    return type(like).from_local(tensor, like.device_mesh, run_check=False) if _is_dtensor(like) else tensor
 
 
 def check_writable(tensors: Tensors) -> None:
@@ -44,9 +49,7 @@ def _check(operands: Tensors, results: Results, options: Options) -> None:
             raise ValueError(f"{name} must be on the input's mesh, {mesh}, got {tensor.device_mesh}")
 
 
-def forward(
-    route: Callable[..., Tensors], operands: Tensors, results: Results, options: Options, may_drop_source: bool
-) -> Tensors:
+def forward(route: Callable[..., Tensors], operands: Tensors, results: Results, options: Options) -> Tensors:
     operands = {name: tensor for name, tensor in operands.items() if tensor is not None}
     _check(operands, results, options)
     partial, replicate = torch_private.dtensor_placements()
@@ -72,15 +75,11 @@ def forward(
         local = placed.to_local(grad_placements=grad_placements)
         if type(local).__name__ == "AsyncCollectiveTensor" and not local.requires_grad:
             local = local.wait()
-        if may_drop_source and not is_rows and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            memory_efficient.stand_in(local, tensor)
         return local
 
     def from_local(local: Tensor) -> Tensor:
         strides = _contiguous_strides(input.shape)
         return type(input).from_local(local, mesh, rows, run_check=False, shape=input.shape, stride=strides)
 
-    results = route(
-        {name: to_local(name, tensor) for name, tensor in operands.items()}, results, options, may_drop_source
-    )
+    results = route({name: to_local(name, tensor) for name, tensor in operands.items()}, results, options)
     return {name: from_local(results[name]) for name in OUTPUTS if name in results}

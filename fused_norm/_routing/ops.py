@@ -1,164 +1,133 @@
 """`eager` as registered ops, for torch.compile, torch.export, dispatch modes and tensor subclasses.
 
-Exported programs name these ops, so a schema never changes once it is released: a call that none can carry gets a new
-op. Arguments are matched to tensors and options by name. An op cannot return None, so an empty tensor takes its place.
+Each op takes a list of tensors and a description of the call, so a new operand or option needs no new op. Exported
+programs hold descriptions, so a name never changes its meaning. An example, whose parts are the names of the tensors,
+the results with their dtypes, and the options:
+
+    input weight; output=torch.float16; dims=1 subtract_mean=False eps=number group_size=size
+
+An int or a float among the options stands for the next of the op's `sizes` or `numbers`.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core import blocks, eager
-from .._core.call import FLOAT8, OVERWRITES, Options, Results, Tensors, allocate, is_quantized, saved_rows
+from .._core import blocks, eager, memory
+from .._core.call import OUTPUTS, Results, Tensors, allocate, is_quantized
+from .._core.options import OPTION_NAMES, Options
 from . import autograd
 
-# The argument that gives a result's dtype. A gradient's is its name with "_dtype".
-_DTYPE_ARGUMENTS = {"output": "out_dtype", "residual_out": "residual_dtype"}
-_OPTION_NAMES = Options._fields
+_ARGUMENTS = "Tensor[] tensors, str call, SymInt[] sizes, float[] numbers"
+_TRACES_GUARDS = torch.__version__ >= "2.9"  # an older torch.compile cannot follow guard_scalar
+_CONSTANTS = {"True": True, "False": False}
 
 
-class _Op:
-    """`implied` has the dtypes of results that no argument gives."""
+def _constant(number: Any) -> float:
+    """An op fixes each float anyway. torch's compile cache forgets that of one which arithmetic has touched."""
+    if not (_TRACES_GUARDS and torch.compiler.is_dynamo_compiling()):
+        return float(number)
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # which is slow to import
 
-    def __init__(self, name: str, arguments: str, results: str, **implied: torch.dtype) -> None:
-        self.name, self.results, self.implied = name, results.split(), implied
-        self.types = {argument.split()[1]: argument.split()[0] for argument in arguments.split(", ")}
-        self.direction = "backward" if "grad_output" in self.types else "forward"
-        self.mutated = [name for name, kind in self.types.items() if "!" in kind]
-        schema = f"({arguments}) -> ({', '.join(['Tensor'] * len(self.results))})"
-        self.definition = torch.library.custom_op(
-            f"fused_norm::{name}", self._run, mutates_args=self.mutated, schema=schema
-        )
-        self.definition.register_fake(self._fake)
+    return guard_scalar(number)
 
-    def unpack(self, arguments: tuple) -> tuple[Tensors, Results, Options]:
-        values = dict(zip(self.types, arguments, strict=True))
-        tensors = {name: values[name] for name, kind in self.types.items() if kind.startswith("Tensor")}
-        if "saved" in tensors:
-            tensors["output" if values["from_output"] else "source"] = tensors.pop("saved")
-        results = {name: self.implied.get(name, values.get(_dtype_argument(name))) for name in self.results}
-        results.update({name: tensors[operand] for name, operand in OVERWRITES.items() if operand in self.mutated})
-        if tensors.get("scale") is not None:
-            del results["row_scales"]
-        shape = tuple(arguments[0].shape[-values["dims"] :])
-        options = Options(shape, **{name: values[name] for name in _OPTION_NAMES if name in values})
-        return tensors, {name: result for name, result in results.items() if result is not None}, options
 
-    def _returned(self, results: Tensors, like: Tensor) -> Any:
-        return tuple(results[name] if name in results else like.new_empty(0) for name in self.results) or None
+def _describe(tensors: Tensors, results: Results, options: Options) -> tuple[list[Tensor], str, list, list]:
+    """An op's arguments."""
+    names = [name for name, tensor in tensors.items() if tensor is not None]
+    words, sizes, numbers = [f"dims={len(options.shape)}"], [], []
+    for name in OPTION_NAMES:
+        value = getattr(options, name)
+        if name in ("shape", "memory_efficient") or value is None:
+            continue
+        if isinstance(value, (bool, str, torch.dtype)):
+            words.append(f"{name}={value}")
+        elif isinstance(value, (int, torch.SymInt)):
+            words.append(f"{name}=size")
+            sizes.append(value)
+        else:
+            words.append(f"{name}=number")
+            numbers.append(_constant(value))
+    wanted = " ".join([f"{name}={dtype}" for name, dtype in results.items()])
+    return [tensors[name] for name in names], f"{' '.join(names)}; {wanted}; {' '.join(words)}", sizes, numbers
 
-    def _run(self, *arguments: Any) -> Any:
-        return self._returned(eager.run(self.direction, arguments[0], *self.unpack(arguments)), arguments[0])
 
-    def _fake(self, *arguments: Any) -> Any:
-        tensors, results, options = self.unpack(arguments)
+def _values(words: str, symbolic: dict[str, Iterator]) -> dict[str, Any]:
+    def read(text: str) -> Any:
+        if text.startswith("torch."):
+            return getattr(torch, text.removeprefix("torch."))
+        return next(symbolic[text]) if text in symbolic else _CONSTANTS.get(text, text)
+
+    return {name: read(text) for name, text in (word.split("=") for word in words.split())}
+
+
+def _read(tensors: list[Tensor], call: str, sizes: list[int], numbers: list[float]) -> tuple[Tensors, Results, Options]:
+    """The inverse of `_describe`. The first tensor has the input's shape."""
+    names, results, words = call.split("; ")
+    options = _values(words, {"size": iter(sizes), "number": iter(numbers)})
+    shape = tuple(tensors[0].shape[-int(options.pop("dims")) :])
+    return dict(zip(names.split(), tensors, strict=True)), _values(results, {}), Options(shape, **options)
+
+
+def _define(name: str, direction: str) -> Any:
+    def run(tensors: list[Tensor], *description: Any) -> list[Tensor]:
+        return [*eager.run(direction, tensors[0], *_read(tensors, *description)).values()]
+
+    def fake(tensors: list[Tensor], *description: Any) -> list[Tensor]:
+        named, results, options = _read(tensors, *description)
         if "values" in results:
-            results.update(blocks.allocate(arguments[0], options))
-        return self._returned(allocate(arguments[0], tensors, results, options), arguments[0])
+            results.update(blocks.allocate(tensors[0], options))
+        return [*allocate(tensors[0], named, results, options).values()]
+
+    op = torch.library.custom_op(f"fused_norm::{name}", run, mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]")
+    op.register_fake(fake)
+    return op
 
 
-def _dtype_argument(result: str) -> str:
-    return _DTYPE_ARGUMENTS.get(result, result + "_dtype")
-
-
-_OPERANDS = "Tensor input, Tensor? residual, Tensor? weight, Tensor? bias"
-_OPTIONS = (
-    "int dims, bool subtract_mean, float eps, bool zero_centered, bool round_before_weight, bool? persistent, "
-    "float dropout_p, ScalarType out_dtype, ScalarType? residual_dtype"
-)
-_FUSION_OPTIONS = f"{_OPTIONS}, SymInt? group_size, str? activation, bool? gate_first"
-_DIFFERENTIABLE = [
-    _Op(name, f"{_OPERANDS}, Tensor? seed, {more}", "output residual_out statistics", statistics=torch.float32)
-    for name, more in [
-        ("forward", _OPTIONS),
-        ("forward_v2", f"Tensor? multiplier, Tensor? gate, Tensor? addend, {_FUSION_OPTIONS}"),
-    ]
-]
-_QUANTIZING = [
-    _Op(
-        "forward_fp8",
-        f"{_OPERANDS}, Tensor? scale, {_OPTIONS}",
-        "output row_scales residual_out",
-        output=FLOAT8,
-        row_scales=torch.float32,
-    ),
-    _Op(
-        "forward_blocks",
-        f"{_OPERANDS}, Tensor? tensor_scale, {_OPTIONS.replace('ScalarType out_dtype', 'ScalarType? out_dtype')}, "
-        "str format, bool power_of_two, ScalarType norm_dtype, SymInt scale_alignment",
-        "values scales output residual_out",
-        values=torch.uint8,
-        scales=torch.uint8,
-    ),
-]
-_IN_PLACE = [
-    _Op(name, f"Tensor(a!) input, Tensor(b!) residual, Tensor? weight, Tensor? bias, {more}", "")
-    for name, more in [("add_", _OPTIONS), ("add_v2_", f"Tensor? multiplier, {_OPTIONS}, SymInt? group_size")]
-]
-_BACKWARD_ARGUMENTS = (
-    "Tensor grad_output, Tensor? grad_residual_out, Tensor saved, bool from_output, Tensor? weight, Tensor? bias, "
-    "Tensor statistics, Tensor? seed, ScalarType? grad_input_dtype, ScalarType? grad_residual_dtype, "
-    "ScalarType? grad_weight_dtype, ScalarType? grad_bias_dtype"
-)
-_BACKWARD = [
-    _Op("backward", f"{_BACKWARD_ARGUMENTS}, {_OPTIONS}", "grad_input grad_residual grad_weight grad_bias"),
-    _Op(
-        "backward_v2",
-        f"{_BACKWARD_ARGUMENTS}, Tensor? multiplier, Tensor? gate, Tensor? input, "
-        f"ScalarType? grad_multiplier_dtype, ScalarType? grad_gate_dtype, {_FUSION_OPTIONS}",
-        "grad_input grad_residual grad_weight grad_bias grad_multiplier grad_gate",
-    ),
-]
-
-
-def _call(ops: list[_Op], arguments: dict[str, Any], results: Results, options: Options) -> Tensors:
-    """Calls the first of `ops` that has an argument for everything that is given."""
-    values = {"dims": len(options.shape), **arguments}
-    for name in _OPTION_NAMES:
-        if name != "shape":
-            values[name] = getattr(options, name)
-    given = [name for name, value in values.items() if value is not None]
-    for name, dtype in results.items():
-        values[_dtype_argument(name)] = dtype
-    for op in ops:
-        if all(name in op.types for name in given):
-            packed = [float(values[name]) if kind == "float" else values.get(name) for name, kind in op.types.items()]
-            returned = getattr(torch.ops.fused_norm, op.name)(*packed)
-            return {name: returned[index] for index, name in enumerate(op.results) if name in results}
-    raise NotImplementedError(f"no op of fused_norm takes {given}")
+_forward = _define("norm", "forward")
+_define("norm_backward", "backward")
 
 
 def forward(operands: Tensors, results: Results, options: Options) -> Tensors:
-    return _call(_QUANTIZING if is_quantized(results) else _DIFFERENTIABLE, operands, results, options)
-
-
-def forward_in_place(operands: Tensors, options: Options) -> None:
-    """Writes each output over its operand."""
-    _call(_IN_PLACE, operands, {name: operands[operand].dtype for name, operand in OVERWRITES.items()}, options)
+    if not is_quantized(results):
+        results = {**results, "statistics": torch.float32}
+    return dict(zip(results, torch.ops.fused_norm.norm(*_describe(operands, results, options)), strict=True))
 
 
 def backward(tensors: Tensors, results: Results, options: Options) -> Tensors:
-    arguments = {name: tensor for name, tensor in tensors.items() if name not in ("source", "output")}
-    saved = {
-        "saved": saved_rows(tensors),
-        "from_output": "output" in tensors,
-        "out_dtype": tensors["grad_output"].dtype,
-    }
-    return _call(_BACKWARD, {**arguments, **saved}, results, options)
+    found = torch.ops.fused_norm.norm_backward(*_describe(tensors, results, options))
+    return dict(zip(results, found, strict=True))
 
 
-def _save(op: _Op, ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
-    operands, wanted, options = op.unpack(inputs)
-    results = {name: result for name, result in zip(op.results, output, strict=True) if name in wanted}
-    autograd.save(ctx, operands, results, options)
-    ctx.mark_non_differentiable(*output[len(autograd.outputs(results)) :])
-    ctx.set_materialize_grads(False)
+def _check_writable(tensors: list[Tensor], call: str) -> None:
+    operands, results = (part.split() for part in call.split("; "))
+    named = dict(zip([*operands, *results], tensors, strict=True))
+    memory.check_writable({name: named[name] for name in operands}, {name: named[name] for name in results})
 
 
-def register_gradients(gradients: Callable[..., tuple]) -> None:
-    """`gradients` is the backward of an autograd.Function."""
-    for op in _DIFFERENTIABLE:
-        op.definition.register_autograd(gradients, setup_context=functools.partial(_save, op))
+# torch.compile cannot follow the check, but runs an op on its fake tensors. This one decomposes to nothing.
+torch.library.define("fused_norm::check_writable", "(Tensor[] tensors, str call) -> ()")
+torch.library.impl("fused_norm::check_writable", "CompositeImplicitAutograd", _check_writable)
+
+
+def check_writable(operands: Tensors, into: Tensors) -> None:
+    names = [name for name, tensor in operands.items() if tensor is not None]
+    tensors = [*[operands[name] for name in names], *into.values()]
+    torch.ops.fused_norm.check_writable(tensors, f"{' '.join(names)}; {' '.join(list(into))}")
+
+
+def register_gradients(backward: autograd.Backward) -> None:
+    def save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
+        operands, wanted, options = _read(*inputs)
+        results = dict(zip(wanted, output, strict=True))
+        autograd.save(ctx, operands, results, options)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[result for name, result in results.items() if name not in OUTPUTS])
+
+    def gradients(ctx: Any, incoming: list[Tensor | None]) -> tuple:
+        found = autograd.gradients(ctx, ctx.needs_input_grad[0], incoming[:-1], backward)  # the statistics come last
+        return found, None, None, None
+
+    _forward.register_autograd(gradients, setup_context=save)

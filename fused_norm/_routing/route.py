@@ -7,34 +7,35 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from .._core import checks, eager, reference, torch_private
-from .._core.call import OUTPUTS, Options, Results, Settings, Tensors, is_quantized, saved_rows
+from .._core import checks, eager, memory, reference, torch_private
+from .._core.call import Results, Tensors, is_quantized, saved_rows
+from .._core.options import Options
 from . import autograd, context, dtensor, nested, ops, transforms
 from .context import DIRECT, INDIRECT, NEEDS_GRADIENT, PLAIN_TYPES, PROBES, is_direct, survey
 
 
-def forward(operands: Tensors, results: Results, settings: Settings, memory_efficient: bool = False) -> Tensors:
+def forward(operands: Tensors, results: Results, options: Options) -> Tensors:
     """Returns the results by name, and may use the dict that it is given for that.
 
     "statistics" is for callers who run backward themselves, and needs gradients to be off.
     """
     kind = INDIRECT if is_dynamo_compiling() else survey(operands, PROBES, PLAIN_TYPES)
     if kind == DIRECT:
-        return eager.run("forward", operands["input"], operands, results, settings)
+        return eager.run("forward", operands["input"], operands, results, options)
     if kind == NEEDS_GRADIENT:
-        _apply(*operands.values(), (operands, results, settings, memory_efficient))  # its outputs are among the results
+        _apply(*operands.values(), (operands, results, options))  # its outputs are among the results
         return results
-    return _indirect(operands, results, settings, memory_efficient)
+    return _indirect(operands, results, options)
 
 
-def _indirect(operands: Tensors, results: Results, settings: Settings, memory_efficient: bool) -> Tensors:
+def _indirect(operands: Tensors, results: Results, options: Options) -> Tensors:
     """Anything but an eager call on plain, dense tensors."""
     is_differentiable = "statistics" not in results and not is_quantized(results)
     if operands["input"].is_nested and is_differentiable:
-        return nested.forward(forward, operands, results, settings, memory_efficient)
-    options = checks.check_forward(operands, results, settings)
+        return nested.forward(forward, operands, results, options)
+    checks.check_forward(operands, results, options)
     if dtensor.any_among(operands) and "statistics" not in results:
-        return dtensor.forward(forward, operands, results, options, memory_efficient)
+        return dtensor.forward(forward, operands, results, options)
     if _ops_can_serve():
         return ops.forward(operands, results, options)
     if context.needs_torch_ops() or options.dropout_p or not is_differentiable:
@@ -46,22 +47,26 @@ def _ops_can_serve() -> bool:
     return not (context.needs_torch_ops() or torch_private.compiled_in_transform())
 
 
-def forward_into(operands: Tensors, results: Results, settings: Settings, into: Tensors) -> Tensors:
+def forward_into(operands: Tensors, results: Results, options: Options, into: Tensors) -> Tensors:
     """As `forward`, but the outputs in `into` are written to the tensors there."""
-    if not is_dynamo_compiling() and survey({**operands, **into}, PROBES, PLAIN_TYPES) == DIRECT:
-        results = eager.run("forward", operands["input"], operands, {**results, **into}, settings)
+    is_compiled = is_dynamo_compiling()
+    if not (is_compiled or torch.is_inference_mode_enabled()):
+        checks.check_not_inference(operands, into)
+    if not is_compiled and survey({**operands, **into}, PROBES, PLAIN_TYPES) == DIRECT:
+        results = eager.run("forward", operands["input"], operands, {**results, **into}, options)
         for tensor in into.values():
             increment_version(tensor)
         return results
 
-    options = checks.check_forward(operands, into, settings)
+    checks.check_forward(operands, into, options)
     written = checks.written(operands, into)
     dtensor.check_writable(written)
-    is_in_place = len(into) == len(OUTPUTS) and "out" not in written
-    # A compiler may run an op that writes to a view at the wrong offset.
-    if is_in_place and not torch.compiler.is_compiling() and _ops_can_serve() and not dtensor.any_among(operands):
-        ops.forward_in_place(operands, options)
-        return into
+    if not is_compiled:
+        context.check_exportable(written)
+        memory.check_writable(operands, into)
+    elif _ops_can_serve():
+        ops.check_writable(operands, into)
+    # Out of place, since a compiler may run an op that writes to a view at the wrong offset.
     results = forward(operands, {**results, **{name: tensor.dtype for name, tensor in into.items()}}, options)
     return {**results, **{name: tensor.copy_(results[name]) for name, tensor in into.items()}}
 
@@ -74,8 +79,6 @@ def uses_torch_ops(operands: Tensors) -> bool:
 def backward(tensors: Tensors, results: Results, options: Options) -> Tensors:
     """Returns the gradients by name."""
     if torch.is_grad_enabled():
-        if "output" in tensors:
-            raise RuntimeError("A second derivative needs the norm's input, so it needs memory_efficient=False.")
         return reference.backward({**tensors, "statistics": None}, results, options)
     grad_output = tensors["grad_output"]
     if grad_output is None or context.is_batched(grad_output) or context.is_batched(tensors.get("grad_residual_out")):
@@ -85,17 +88,17 @@ def backward(tensors: Tensors, results: Results, options: Options) -> Tensors:
     return ops.backward(tensors, results, options)
 
 
-def record(ctx: Any, operands: Tensors, out_dtype: torch.dtype, options: Options, memory_efficient: bool) -> Tensor:
+def record(ctx: Any, operands: Tensors, out_dtype: torch.dtype, options: Options) -> Tensor:
     """The forward of an autograd.Function that users call themselves, whose first arguments are the operands."""
     results = forward(operands, {"output": out_dtype, "statistics": torch.float32}, options)
-    may_drop_source = memory_efficient and context.has_values(operands) and any(ctx.needs_input_grad)
+    may_drop_source = options.memory_efficient and context.has_values(operands) and any(ctx.needs_input_grad)
     autograd.save(ctx, operands, results, options, may_drop_source)
     return results["output"]
 
 
 def gradients(ctx: Any, *incoming: Tensor | None) -> Any:
     """The backward of any such Function."""
-    return autograd.gradients(ctx, incoming, backward)
+    return tuple(autograd.gradients(ctx, ctx.needs_input_grad, incoming, backward))
 
 
 class Norm(torch.autograd.Function):
@@ -104,14 +107,14 @@ class Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         """The tensors come one by one, for autograd to see them, and then by name."""
-        operands, results, settings, memory_efficient = arguments[-1]
+        operands, results, options = arguments[-1]
         results["statistics"] = torch.float32
-        eager.run("forward", operands["input"], operands, results, settings)
-        autograd.save(ctx, operands, results, settings, memory_efficient)
+        eager.run("forward", operands["input"], operands, results, options)
+        autograd.save(ctx, operands, results, options, options.memory_efficient)
         return autograd.outputs(results)
 
     backward = staticmethod(gradients)
 
 
 _apply = torch_private.bare_apply(Norm)
-ops.register_gradients(gradients)
+ops.register_gradients(backward)

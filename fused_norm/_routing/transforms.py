@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._core import reference
-from .._core.call import OUTPUTS, ROW_OPERANDS, Options, Results, Tensors
+from .._core.call import OUTPUTS, ROW_OPERANDS, Results, Tensors
+from .._core.options import Options, replace
 from . import autograd
 
 Forward = Callable[[Tensors, Results, Options], Tensors]
@@ -42,7 +43,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        return autograd.gradients(ctx, incoming, reference.backward)
+        return tuple(autograd.gradients(ctx, ctx.needs_input_grad, incoming, reference.backward))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple, *arguments: Any) -> Any:
@@ -66,5 +67,6 @@ class _Transformable(torch.autograd.Function):
 
 
 def forward(route: Forward, operands: Tensors, results: Results, options: Options) -> Tensors:
+    options = replace(options, memory_efficient=False)
     outputs = _Transformable.apply(*operands.values(), _Call(route, tuple(operands), results, options))
     return dict(zip(OUTPUTS, outputs, strict=False))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._core import arguments
-from .._core.call import Shape
-from .._module_hooks import TrackedParameters
+from .._core.options import Shape
+from .._module_hooks import NormModule
 from ._dtypes import dtype_of
 
 
@@ -28,7 +28,7 @@ def row_shape(name: str, input: Tensor, **parameters: Any) -> torch.Size:
     return shape
 
 
-class AffineNorm(TrackedParameters):
+class AffineNorm(NormModule):
     """Not a torch.nn.LayerNorm, as the replaced classes are not: optimizer groups that go by class stay as saved."""
 
     def __init__(self, normalized_shape: Shape, eps: float | None, *parameters: str, **factory: Any) -> None:

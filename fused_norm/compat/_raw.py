@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .._core import arguments, checks
-from .._core.call import Options, Results, Tensors, statistics_dtype
+from .._core.call import Results, Tensors, statistics_dtype
+from .._core.options import Options
 from .._routing import route
 from .._routing.context import without_gradients
 from ._affine import check_shared
@@ -33,7 +34,7 @@ def backward(
 ) -> Tensors:
     """`saved` is what forward normalized or, with `from_output`, forward's output: then no mean is needed."""
     check_shared(options.shape, weight=tensors.get("weight"), bias=tensors.get("bias"))
-    options = checks.check_forward({**tensors, "input": saved}, {}, options)
+    checks.check_forward({**tensors, "input": saved}, {}, options)
     named = {"the saved rstd": rstd}
     if options.subtract_mean:
         named["the saved mean"] = rstd if from_output else mean  # type: ignore[assignment]

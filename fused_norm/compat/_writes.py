@@ -11,9 +11,8 @@ def _check_memory(targets: dict[str, Tensor]) -> None:
         if any(size > 1 and stride == 0 for size, stride in zip(target.shape, target.stride(), strict=True)):
             raise ValueError(f"{name} is written, so its elements must not overlap, got strides {target.stride()}")
     if is_direct(targets):  # other tensors have no addresses
-        memory.check_storage(targets)
         others = {name: target for name, target in targets.items() if name != "out"}
-        memory.check_writable(others, {"output": targets.get("out")})
+        memory.check(others, {"output": targets.get("out")})
 
 
 def copy_all(**copies: tuple[Tensor | None, Tensor]) -> None:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from .._core.call import Options, Shape, output_dtype
+from .._core.call import output_dtype
+from .._core.options import Shape, options_for
 from .._routing import route
 from ._affine import AffineNorm, check_shared, reset
 from ._dtypes import HALVES, dtype_of, next_layer_dtype
@@ -165,7 +166,8 @@ def _record(
     dtype = dtype_of("weight", weight) if mixed else dtype_of("input", input)
     check_shared(shape, weight=weight, bias=bias)
     operands = {"input": input, "weight": weight, "bias": bias}
-    return route.record(ctx, operands, output_dtype(input, dtype), Options(shape, subtract_mean, eps), memory_efficient)
+    options = options_for(input, shape, subtract_mean=subtract_mean, eps=eps, memory_efficient=memory_efficient)
+    return route.record(ctx, operands, output_dtype(input, dtype), options)
 
 
 class FusedLayerNormAffineFunction(torch.autograd.Function):
@@ -258,6 +260,9 @@ class _FusedNorm(AffineNorm):
 
     def reset_parameters(self) -> None:
         reset(self.weight, getattr(self, "bias", None))
+
+    def _needs_its_forward(self) -> bool:
+        return False
 
     def extra_repr(self) -> str:
         return f"{tuple(self.normalized_shape)}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
@@ -353,6 +358,9 @@ class FastLayerNorm(AffineNorm):
 
     def reset_parameters(self) -> None:
         reset(self.weight, self.bias)
+
+    def _needs_its_forward(self) -> bool:
+        return False
 
     def forward(self, x: Tensor) -> Tensor:
         return _fast_layer_norm(x, self.weight, self.bias, self.epsilon, self.memory_efficient)

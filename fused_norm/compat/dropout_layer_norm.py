@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._core import arguments
-from .._core.call import Options, statistics_dtype
+from .._core.call import statistics_dtype
+from .._core.options import options_for
 from .._routing.context import without_gradients
 from . import _raw
 from ._dtypes import dtype_of, stream_dtype
@@ -75,7 +76,7 @@ def _add_and_normalize(
     if residual is not None or prepared is not None or sum_dtype != x0.dtype:
         wanted["residual_out"] = sum_dtype
     operands = {"input": x0 if prepared is None else prepared, "residual": residual, "weight": gamma, "bias": beta}
-    results = _raw.forward(operands, wanted, Options(x0.shape[-1:], not is_rms_norm, epsilon))
+    results = _raw.forward(operands, wanted, options_for(x0, x0.shape[-1:], subtract_mean=not is_rms_norm, eps=epsilon))
     z, x, statistics = results["output"], results.get("residual_out"), results["statistics"]
     if not is_rms_norm:
         return z, x, statistics[1], statistics[0]
@@ -98,7 +99,7 @@ def _norm_gradients(
 ) -> tuple[Tensor, Tensor | None, list[Tensor], list[Tensor]]:
     """Returns the gradient of the sum in `sum_dtype`, dresidual, [dgamma, dbeta] and their parts."""
     dtype, wide = dtype_of("gamma", gamma), statistics_dtype(gamma)
-    options = Options(gamma.shape, not is_rms_norm, 0.0)
+    options = options_for(gamma, gamma.shape, subtract_mean=not is_rms_norm, eps=0.0)
     wanted = {"grad_input": sum_dtype, "grad_weight": wide, "grad_bias": wide}
     if has_residual:
         wanted["grad_residual"] = dtype_of("x", x)
@@ -212,7 +213,9 @@ def dropout_add_ln_parallel_residual_fwd(
     )
     if gamma1_ is not None:
         operands = {"input": x0 if x is None else x, "weight": gamma1_, "bias": beta1_}
-        z1 = _raw.forward(operands, {"output": dtype}, Options(x0.shape[-1:], not is_rms_norm, epsilon))["output"]
+        z1 = _raw.forward(
+            operands, {"output": dtype}, options_for(x0, x0.shape[-1:], subtract_mean=not is_rms_norm, eps=epsilon)
+        )["output"]
     return [z0, z1, x, dmask0, dmask1, mu, rsigma]
 
 

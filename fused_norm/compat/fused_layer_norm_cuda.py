@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._core.call import Options, Shape
+from .._core.options import Shape, options_for
 from . import _raw
 from ._dtypes import dtype_of
 
@@ -26,7 +26,7 @@ def _forward(
     subtract_mean: bool, input: Tensor, shape: Shape, gamma: Any, beta: Any, eps: float, mixed: bool = False
 ) -> list[Tensor]:
     out_dtype = dtype_of("gamma", gamma) if mixed else dtype_of("input", input)
-    options = Options(shape, subtract_mean, eps)
+    options = options_for(input, shape, subtract_mean=subtract_mean, eps=eps)
     results = _raw.forward({"input": input, "weight": gamma, "bias": beta}, {"output": out_dtype}, options)
     output, statistics = results["output"], results["statistics"]
     # apex returns these from a torch.library.custom_op, which rejects results that share memory.
@@ -52,7 +52,15 @@ def _backward(
     if beta is not None:
         wanted["grad_bias"] = dtype_of("beta", beta)
     tensors = {"grad_output": dout, "weight": gamma, "bias": beta}
-    gradients = _raw.backward(tensors, saved, mean, invvar, wanted, Options(shape, subtract_mean, eps), from_output)
+    gradients = _raw.backward(
+        tensors,
+        saved,
+        mean,
+        invvar,
+        wanted,
+        options_for(saved, shape, subtract_mean=subtract_mean, eps=eps),
+        from_output,
+    )
     return [gradients[name] for name in wanted]
 
 

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from .._core.call import Options, sum_dtype
+from .._core.call import sum_dtype
 from .._core.memory import OverlapError
+from .._core.options import options_for
 from .._routing import route
 from ._affine import row_shape
 
@@ -19,7 +20,7 @@ def _add_norm(
     eps: float,
     add_back: bool,
 ) -> Tensor:
-    options = Options(row_shape("x", x, weight=weight, bias=bias), subtract_mean, eps)
+    options = options_for(x, row_shape("x", x, weight=weight, bias=bias), subtract_mean=subtract_mean, eps=eps)
     wanted = {"output": x.dtype}
     operands = {"input": x, "residual": residual, "weight": weight, "bias": bias}
     if residual is not None:

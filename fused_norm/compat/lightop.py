@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._core.call import Options
+from .._core.options import options_for
 from .._routing import route
 from .._routing.context import without_gradients
 from . import _raw
@@ -19,7 +19,7 @@ def rmsnorm_forward(
     """Returns (y, rstd). y is `output` if that is given, and rstd is None unless `training`."""
     wanted = {"output": dtype_of("x", x), "statistics": torch.float32} if training else {"output": dtype_of("x", x)}
     dtype_of("weight", weight)
-    operands, options = {"input": x, "weight": weight}, Options(weight.shape, False, eps)
+    operands, options = {"input": x, "weight": weight}, options_for(x, weight.shape, subtract_mean=False, eps=eps)
     if output is None:
         results = route.forward(operands, wanted, options)
     else:
@@ -32,6 +32,6 @@ def rmsnorm_backward(grad: Tensor, x: Tensor, rstd: Tensor, gamma: Tensor) -> tu
     """Returns (dx, dgamma)."""
     wanted = {"grad_input": dtype_of("x", x), "grad_weight": dtype_of("gamma", gamma)}
     dtype_of("grad", grad)
-    options = Options(gamma.shape, False, 0.0)
+    options = options_for(x, gamma.shape, subtract_mean=False, eps=0.0)
     gradients = _raw.backward({"grad_output": grad, "weight": gamma}, x, None, rstd, wanted, options)
     return gradients["grad_input"], gradients["grad_weight"]

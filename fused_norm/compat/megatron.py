@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from .._core.call import Shape
+from .._core.options import Shape
 from . import apex
 from ._affine import AffineNorm, check_shared, reset
 from ._dtypes import dtype_of, next_layer_dtype
@@ -18,6 +18,9 @@ class _MegatronNorm(AffineNorm):
     def __init__(self, normalized_shape: Shape, eps: float, sequence_parallel: bool, *parameters: str) -> None:
         super().__init__(normalized_shape, eps, *parameters)
         self.eps, self.sequence_parallel = eps, sequence_parallel
+
+    def _needs_its_forward(self) -> bool:
+        return getattr(self, "apply_layernorm_1p", False) or getattr(self, "zero_centered_gamma", False)
 
     def _normalize(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, subtract_mean: bool, **options: Any

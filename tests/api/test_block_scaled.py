@@ -9,7 +9,7 @@ from cases import BF16, F16, F32, NORMS, assert_same_bits, function, short
 
 import fused_norm
 from fused_norm._core import blocks, devices
-from fused_norm._core.call import Options
+from fused_norm._core.options import Options
 
 quantized = fused_norm.quantized_rms_norm
 
@@ -197,7 +197,7 @@ def test_extreme_blocks_get_the_references_scales(backend, format, value):
 def test_an_fp32_norm_of_16_bit_rows(cuda, keep_output):
     """CUDA's autocast may ask for one."""
     x, _, weight = operands(cuda, (3, 256))
-    with mock.patch("fused_norm._forms.output_dtype", lambda *_: F32):
+    with mock.patch("fused_norm.functional.output_dtype", lambda *_: F32):
         result = quantized(x, 256, weight * 1e4, format="fp8_1x128", keep_output=keep_output)
     assert_quantizes("fp8_1x128", result, fused_norm.rms_norm(x, 256, weight * 1e4, out_dtype=F32))
 

@@ -42,14 +42,21 @@ def test_imports_point_down_and_make_no_cycle():
 
 
 def test_only_the_routing_launches():
-    launching = {f"fused_norm.{name}" for name in ("_core.eager", "_core.fallback", "_routing.ops")}
+    launching = {f"fused_norm.{name}" for name in ("_core.eager", "_routing.ops")}
     assert {module for module in SOURCES if height(module) > 1 and imports(module) & launching} == set()
 
 
 def test_private_names_of_torch_are_in_one_file():
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)")
-    core = [module for module in SOURCES if height(module) < len(LAYERS) or ".compat." in module]
-    assert [module for module in core if private.search(SOURCES[module])] == [torch_private.__name__]
+    assert [module for module, source in SOURCES.items() if private.search(source)] == [torch_private.__name__]
+
+
+def test_the_import_is_light():
+    code = "import sys, fused_norm; print(*(name for name in sys.modules if name.startswith('fused_norm')))"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True).split()
+    assert "fused_norm.modules" in loaded and len(loaded) <= 35
+    assert not [name for name in loaded if "compat" in name or "convert" in name]
+    assert {"compat", "convert"} <= set(dir(fused_norm)) and not hasattr(fused_norm, "missing")
 
 
 # The names are hidden only while the package imports, since torch itself needs some of them.

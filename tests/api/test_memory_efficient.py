@@ -1,46 +1,60 @@
+import contextlib
 import functools
+import threading
 import warnings
-from unittest import mock
+import weakref
 
 import pytest
 import torch
-from backends import running_on
 from cases import BF16, F32, assert_same_bits, assert_same_results, make_case
+from simulator import simulate
 from torch.utils.checkpoint import checkpoint
 
 import fused_norm
-from fused_norm._core import memory_efficient
+from fused_norm.compat import apex, fast_layer_norm, megatron
 
 pytestmark = pytest.mark.filterwarnings("ignore:fused_norm. memory_efficient keeps")
 
 
-def saves_output(call):
-    output = call()
-    return output.grad_fn.saved_tensors[0].data_ptr() == output.data_ptr()
+def frees_input(call, x):
+    """Whether the memory of `call`'s input is gone, with its graph alive, once two more calls have followed it."""
+    input = x.detach().requires_grad_() * 1
+    storage = weakref.ref(input.untyped_storage())
+    outputs = [call(input)]
+    del input
+    outputs += [fused_norm.FastRMSNorm(x.shape[-1], memory_efficient=True, device=x.device)(x) for _ in range(2)]
+    return storage() is None
 
 
-def test_the_output_is_saved_in_place_of_the_input(backend):
+def gradients(norm, x, dy):
+    return torch.autograd.grad(norm(x), [x, *norm.parameters()], dy)
+
+
+def test_the_input_is_freed(backend):
     module = fused_norm.FastLayerNorm(64, memory_efficient=True, device=backend.device)
-    x = torch.randn(3, 64, device=backend.device)
-    assert saves_output(lambda: module(x)) and saves_output(lambda: module(x, x)[0])
-    assert not saves_output(lambda: fused_norm.layer_norm(x, 64, module.weight))
-    assert not saves_output(lambda: fused_norm.layer_norm(x, 64, module.weight + 0, memory_efficient=True))
+    x, (weight, bias) = torch.randn(3, 64, device=backend.device), module.parameters()
+    assert frees_input(module, x) and frees_input(megatron.MixedFusedRMSNorm(64).to(backend.device), x)
+    assert frees_input(lambda x: apex.FusedLayerNormAffineFunction.apply(x, weight + 1, bias, (64,), 1e-5, True), x)
+    assert not frees_input(lambda x: fused_norm.layer_norm(x, 64, weight), x)
+    assert not frees_input(lambda x: fused_norm.layer_norm(x, 64, weight.repeat(3, 1), memory_efficient=True), x)
+
+    output, total = module(x, x)
+    storage = weakref.ref(total.untyped_storage())
+    del total
+    assert frees_input(module, x) and storage() is None and output.requires_grad
 
 
-def test_torch_can_still_swap_the_parameters():
-    module, x = fused_norm.FastRMSNorm(8, memory_efficient=True), torch.randn(2, 8)
-    module.weight.data[0] = 0
-    with mock.patch.object(torch.__future__, "_swap_module_params_on_conversion", True):
-        module(x)
-        module.load_state_dict({"weight": torch.ones(8)})
-        assert saves_output(lambda: module(x))
-        assert module.to(BF16).weight.dtype == BF16
+def test_torch_can_swap_the_parameters():
+    module = fused_norm.FastRMSNorm(8, memory_efficient=True)
+    module(torch.randn(2, 8))
+    torch.utils.swap_tensors(module.weight, torch.nn.Parameter(torch.zeros(8)))
+    assert not frees_input(module, torch.randn(2, 8))
 
 
 def test_the_default_device_plays_no_part():
     module, x = fused_norm.FastRMSNorm(64, memory_efficient=True), torch.randn(3, 64)
     with torch.device("meta"):
-        assert saves_output(lambda: module(x))
+        assert frees_input(module, x)
 
 
 @pytest.mark.parametrize("width", [64, 771, 20000])
@@ -52,15 +66,15 @@ def test_rebuilt_gradients_in_fp32(backend, norm, options, width):
     torch.testing.assert_close(case.but(memory_efficient=True).run(), case.check(), rtol=1e-5, atol=1e-5)
 
 
-def test_a_zero_weight_keeps_the_input_and_warns_once(backend):
+@pytest.mark.parametrize("column", [0, 4095, 4096, 5119])
+def test_a_zero_weight_keeps_the_input_and_warns_once(backend, column):
     case = make_case(backend, "rms", (8, 5120))
-    case.weight[7] = 0
-    assert_same_results(case.but(memory_efficient=True).run(), case.check())
-    weight = case.weight.requires_grad_()
+    case.weight[column] = 0
+    expected = case.check()
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(102):
-            fused_norm.rms_norm(case.input[:1], 5120, weight, memory_efficient=True)
+        warnings.simplefilter("default")
+        for _ in range(2):
+            assert_same_results(case.but(memory_efficient=True).run(), expected)
     assert [str(warning.message)[:45] for warning in caught] == ["fused_norm: memory_efficient keeps the input "]
 
 
@@ -80,90 +94,122 @@ def test_a_small_weight_beside_its_bias_keeps_the_input(backend):
         (1e-40, 0, False, False),
     ],
 )
-def test_the_rule(weight, bias, zero_centered, drops):
-    module = fused_norm.FastLayerNorm(8, memory_efficient=True, zero_centered=zero_centered)
+def test_the_rule(backend, weight, bias, zero_centered, drops):
+    module = fused_norm.FastLayerNorm(8, memory_efficient=True, zero_centered=zero_centered, device=backend.device)
     module.weight.data[3], module.bias.data[3] = weight, bias
-    assert saves_output(lambda: module(torch.randn(2, 8))) == drops
+    assert frees_input(module, torch.randn(2, 8, device=backend.device)) == drops
 
 
-def test_when_the_rule_is_checked_on_a_gpu(cuda):
-    module, x = fused_norm.FastRMSNorm(8, memory_efficient=True).to(cuda.device), torch.randn(2, 8).to(cuda.device)
-    with mock.patch.object(memory_efficient, "_is_safe", wraps=memory_efficient._is_safe) as check:
-        for _ in range(100):
-            module(x)
-        assert check.call_count == 1
-        module.weight.data[0] = 0
-        assert not saves_output(lambda: module(x))
-        module.load_state_dict({"weight": torch.ones(8)})
-        assert saves_output(lambda: module(x)) and check.call_count == 3
-
-        with mock.patch.object(memory_efficient, "_is_capturing", return_value=True):
-            assert all(saves_output(lambda: module(x)) for _ in range(101))
-            assert not saves_output(lambda: fused_norm.FastRMSNorm(8, memory_efficient=True).to(cuda.device)(x))
-        assert check.call_count == 3
-
-
-@pytest.mark.parametrize("name", ["cpu", "reference"])
 @pytest.mark.parametrize("dtype", [F32, BF16, torch.float16], ids=str)
 @pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
-def test_without_the_cuda_kernels_every_call_checks_every_column(name, dtype, step):
+def test_every_call_checks_every_column(backend, dtype, step):
     width = 77
-    x, weight, bias = torch.randn(2, width).to(dtype), *torch.ones(2, width * step, dtype=dtype)[:, ::step]
-    call = functools.partial(fused_norm.layer_norm, x.requires_grad_(), width, weight, bias, memory_efficient=True)
-    with running_on(name):
-        for column in (0, 31, 32, width - 1):
-            for tensor, value in ((weight, 0.12), (bias, -8.5), (weight, torch.nan)):
-                assert saves_output(call)
-                tensor.data[column] = value  # which leaves the version as it was
-                assert not saves_output(call)
-                tensor.data[column] = 1
+    x = torch.randn(2, width).to(backend.device, dtype)
+    weight, bias = torch.ones(2, width * step, dtype=dtype, device=backend.device)[:, ::step]
+    call = functools.partial(
+        fused_norm.layer_norm, normalized_shape=width, weight=weight, bias=bias, memory_efficient=True
+    )
+    for column in (0, 31, 32, width - 1):
+        for tensor, value in ((weight, 0.12), (bias, -8.5), (weight, torch.nan)):
+            assert frees_input(call, x)
+            tensor.data[column] = value  # which leaves the version as it was
+            assert not frees_input(call, x)
+            tensor.data[column] = 1
 
 
-def test_on_a_gpu_backward_reports_an_edit_and_the_next_call_acts_on_it(cuda):
-    module, exact = (fused_norm.FastLayerNorm(64, memory_efficient=flag, device=cuda.device) for flag in (True, False))
-    x, dy = torch.randn(2, 4, 64, device=cuda.device)
-
-    def gradient(norm):
-        return torch.autograd.grad(norm(x.requires_grad_()), x, dy)[0].cpu()  # which waits for the device
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        gradient(module), gradient(module)
-        module.weight.data[5] = exact.weight.data[5] = 0
-        assert not torch.allclose(gradient(module), gradient(exact), atol=1e-3) and not caught
-        for _ in range(2):
-            assert_same_bits(gradient(module), gradient(exact))
-    assert ["inaccurate gradients" in str(warning.message) for warning in caught] == [True, False]
-    assert "keeps the input" in str(caught[1].message)
+@pytest.mark.parametrize("later_calls", [0, 1, 3])
+@pytest.mark.parametrize("scale", [0, 1e-6])
+def test_gradients_are_right_straight_after_an_edit(backend, scale, later_calls):
+    ours, exact = (megatron.MixedFusedLayerNorm(64, mem_efficient_ln=flag).to(backend.device) for flag in (True, False))
+    x, dy = torch.randn(2, 4, 64, device=backend.device)
+    gradients(ours, x.requires_grad_(), dy)
+    for norm in (ours, exact):
+        norm.weight.data[5], norm.bias.data[5] = scale, 0.3
+    output = ours(x)
+    for _ in range(later_calls):
+        ours(x)
+    for retain_graph in (True, False):
+        found = torch.autograd.grad(output, [x, *ours.parameters()], dy, retain_graph=retain_graph)
+        torch.testing.assert_close(found, gradients(exact, x, dy), rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:fused_norm. a backward with memory_efficient")
+def test_no_bit_depends_on_the_calls_that_follow(cuda):
+    module = fused_norm.FastLayerNorm(64, memory_efficient=True, device=cuda.device, dtype=BF16)
+    x, dy = torch.randn(2, 4, 64).to(cuda.device, BF16)
+    first, *_, last = (module(x.requires_grad_()) for _ in range(4))
+    found = [torch.autograd.grad(output, module.weight, dy)[0] for output in (first, last)]
+    module.memory_efficient = False
+    assert_same_bits(*found)
+    assert not torch.equal(found[0], gradients(module, x, dy)[1])
+
+
+def test_a_call_waits_only_for_the_call_two_before_it():
+    module, x = fused_norm.FastRMSNorm(8, memory_efficient=True), torch.randn(2, 8)
+    with simulate("sm_90") as gpu:
+        outputs = [module(x) for _ in range(4)]
+        assert gpu.downloads == [True, True, False, False]
+        outputs[3].sum().backward()
+        assert gpu.downloads == [True, True, False, True]
+        del outputs
+        module(x), module(x)
+        assert gpu.downloads == [True, True, False, True, False, False]  # a graph that is gone needs no verdict
+
+
+def test_threads_share_the_queue(cuda):
+    module, x = fused_norm.FastRMSNorm(8, memory_efficient=True, device=cuda.device), torch.randn(2, 8).to(cuda.device)
+    outputs = [module(x)]
+    threads = [threading.Thread(target=lambda: outputs.append(module(x))) for _ in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    found = [torch.autograd.grad(output.sum(), module.weight)[0] for output in outputs]
+    assert len(found) == 7 and all(torch.equal(gradient, found[0]) for gradient in found)
+
+
+@pytest.mark.parametrize("is_safe", [True, False])
+def test_an_input_may_be_overwritten_only_if_it_is_not_needed(backend, is_safe):
+    module = fused_norm.FastRMSNorm(8, memory_efficient=True, device=backend.device)
+    module.weight.data[0] = float(is_safe)
+    x, dy = torch.randn(2, 3, 8, device=backend.device)
+    (expected,), output = torch.autograd.grad(module(x), module.weight, dy), module(x)
+    x.zero_()
+    with contextlib.nullcontext() if is_safe else pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        assert_same_bits(torch.autograd.grad(output, module.weight, dy)[0], expected)
+
+
+def test_backward_frees_an_input_that_was_kept(backend):
+    module = fused_norm.FastRMSNorm(8, memory_efficient=True, device=backend.device)
+    module.weight.data[0] = 0
+    x = torch.randn(2, 8, device=backend.device)
+    storage, loss = weakref.ref(x.untyped_storage()), module(x).sum()
+    del x
+    assert storage() is not None
+    loss.backward()
+    assert storage() is None
+
+
 @pytest.mark.parametrize("scale", [0, 1e-30, 1e-6])
-def test_backward_stays_finite_if_a_scale_vanishes_between_checks(cuda, scale):
-    module = fused_norm.FastLayerNorm(64, memory_efficient=True, device=cuda.device)
-    module.bias.data.fill_(0.3)
-    x = torch.randn(4, 64).to(cuda.device, torch.half).requires_grad_()
-    module(x)
-    module.weight.data[5] = scale
-    assert saves_output(lambda: module(x))
-    module(x).backward(x.detach())
-    assert all(grad.abs().max() < 100 for grad in (x.grad, module.weight.grad, module.bias.grad))
-    module(x)  # which reads the flag, so that no later test finds it set
+def test_a_raw_backward_from_the_output_stays_finite_if_a_weight_vanishes(backend, scale):
+    x = torch.randn(4, 64).to(backend.device, torch.half)
+    weight, bias = torch.ones(64, device=backend.device), torch.full((64,), 0.3, device=backend.device)
+    weight[5] = scale
+    output, _, rstd = fast_layer_norm.ln_fwd(x, weight, bias, 1e-5)
+    found = fast_layer_norm.ln_bwd(x.float(), output.half(), None, rstd, weight, bias, memory_efficient=True)
+    assert all(gradient.abs().max() < 100 for gradient in found)
 
 
-@pytest.mark.parametrize("verdicts", [(True, False), (False, True)], ids=str)
-@pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("out_dtype", [F32, BF16], ids=str)
-def test_the_verdict_may_flip_before_a_recompute(backend, verdicts, reentrant, out_dtype):
+def test_saved_tensor_hooks_get_the_input(backend, out_dtype):
     module = fused_norm.FastLayerNorm(64, device=backend.device, out_dtype=out_dtype)
-    module.weight.data.fill_(2), module.bias.data.fill_(1)
     x = (3 + 5 * torch.randn(4, 64, device=backend.device)).requires_grad_()
     dy = torch.randn_like(x, dtype=out_dtype)
-    (expected,) = torch.autograd.grad(module(x), x, dy)
+    expected = gradients(module, x, dy)[0]
     module.memory_efficient = True
-    with mock.patch.object(memory_efficient, "_is_safe", return_value=verdicts[0]) as check:
-        output = checkpoint(module, x, use_reentrant=reentrant)
-        check.return_value = verdicts[1]
-        memory_efficient.forget(module.weight)
-        output.backward(dy)
-    torch.testing.assert_close(x.grad, expected, rtol=0, atol=1e-5 if out_dtype == F32 else 0.01)
+    checkpoint(module, x, use_reentrant=False).backward(dy)
+    assert_same_bits(x.grad, expected)
+
+
+def test_float64_parameters_free_the_input():
+    module = fused_norm.FastRMSNorm(8, memory_efficient=True, dtype=torch.float64)
+    assert frees_input(module, torch.randn(2, 8))

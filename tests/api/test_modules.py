@@ -1,5 +1,7 @@
 import copy
+import gc
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.nn.utils import parametrize
 
 import fused_norm
 from fused_norm import FastLayerNorm, FastLayerNormFN, FastRMSNorm
+from fused_norm.compat import apex, mamba_ssm, megatron
 
 both_modules = pytest.mark.parametrize("cls", [FastLayerNorm, FastRMSNorm])
 
@@ -57,6 +60,13 @@ def test_options_reach_the_kernels(backend, cls):
     expected = add_norm(x, x, 64, eps=0.1, **dict(randomized(module).named_parameters()), **options)
     for result, wanted in zip(module(x, x), expected, strict=True):
         assert_same_bits(result, wanted)
+
+
+@both_modules
+def test_an_addend(backend, cls):
+    module = randomized(cls(64, device=backend.device))
+    x, addend = torch.randn(2, 3, 64, device=backend.device)
+    assert_same_bits(module(x, addend=addend), module(x) + addend)
 
 
 @both_modules
@@ -133,6 +143,51 @@ def test_sequence_parallel_stays_on_a_parametrized_weight(cls):
     changed.sequence_parallel = True
     for module in (copy.deepcopy(make()), make().to("meta").to_empty(device="cpu"), assigned, changed):
         assert {getattr(parameter, "sequence_parallel", None) for parameter in module.parameters()} == {True}
+
+
+@both_modules
+def test_sequence_parallel_reaches_the_parameters_of_parametrizations(cls):
+    module = torch.nn.utils.parametrizations.weight_norm(cls(8, sequence_parallel=True), dim=None)
+    parametrize.register_parametrization(module, "weight", torch.nn.Linear(8, 8))
+    marks = [getattr(parameter, "sequence_parallel", None) for parameter in torch.nn.Sequential(module).parameters()]
+    assert marks == [True] * (4 + (cls is FastLayerNorm))
+
+
+def test_no_call_leaves_a_tensor_without_memory(native):
+    FastLayerNorm(64, device=native.device)(torch.randn(6, 64, device=native.device)).sum().backward()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of torch's deprecated objects
+        tensors = [found for found in gc.get_objects() if type(found) is torch.Tensor and found.shape == (2, 6)]
+    assert all(tensor.untyped_storage().nbytes() > 0 for tensor in tensors)
+
+
+NOT_PLAIN = {
+    "FastLayerNorm": lambda: FastLayerNorm(8, zero_centered=True),
+    "in groups": lambda: FastLayerNorm(8, group_size=4),
+    "FastRMSNorm": lambda: FastRMSNorm(8, 1e-5, zero_centered=True),
+    "megatron": lambda: megatron.MixedFusedLayerNorm(8, apply_layernorm_1p=True),
+    "mamba_ssm": lambda: mamba_ssm.LayerNormGated(8, group_size=4),
+}
+
+
+@pytest.mark.parametrize("kind", NOT_PLAIN)
+def test_an_encoder_layer_infers_what_it_trained_however_it_got_the_norm(kind):
+    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True).eval(), torch.randn(2, 3, 8)
+    layer._modules["norm2"] = randomized(NOT_PLAIN[kind]())
+    expected = layer(x)
+    with torch.no_grad():
+        for twin in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+            torch.testing.assert_close(twin(x), expected)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="there the fast path is turned off instead")
+def test_only_a_norm_that_needs_its_forward_has_a_hook():
+    module = copy.deepcopy(FastLayerNorm(8, zero_centered=True))
+    module.group_size = 4
+    assert len(module._forward_pre_hooks) == 1
+    module.zero_centered, module.group_size = False, None
+    for plain in (module, FastRMSNorm(8), megatron.MixedFusedLayerNorm(8), apex.FusedLayerNorm(8)):
+        assert not plain._forward_pre_hooks
 
 
 @pytest.mark.parametrize(

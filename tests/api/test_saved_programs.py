@@ -17,7 +17,7 @@ WIDTH = 16
 ops = torch.ops.fused_norm
 
 
-class EveryOp(torch.nn.Module):
+class EveryForm(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.linspace(0.5, 2, WIDTH))
@@ -30,40 +30,26 @@ class EveryOp(torch.nn.Module):
             fused_norm.rms_norm(x, (2, WIDTH), round_before_weight=True, out_dtype=torch.bfloat16),
             *fused_norm.add_rms_norm(x.half(), residual, WIDTH, w, bias=b, zero_centered=True, persistent=False),
             *fused_norm.add_layer_norm(x, residual, WIDTH, w, residual_dtype=torch.float16, dropout_p=0.25),
+            fused_norm.gated_rms_norm(x, residual, WIDTH, w, activation="sigmoid", gate_first=True, group_size=4),
+            fused_norm.layer_norm(x, WIDTH, residual[:, :1], b, addend=residual),
+            *fused_norm.add_rms_norm(x, residual, WIDTH, w, multiplier=b),
         ]
         x, residual, w, b = (tensor.detach() for tensor in (x, residual, w, b))
         by_row = fused_norm.layer_norm_fp8(x, WIDTH, w, b, residual=residual)
         by_tensor = fused_norm.rms_norm_fp8(x, WIDTH, w, scale=w[:1])[0]
         _, mean, rstd = fast_layer_norm.ln_fwd(x, w, b, 0.1)
         gradients = fast_layer_norm.ln_bwd(residual, x, mean, rstd, w)[:3]
-        written = x.clone(), residual.clone()  # a function traced under a dispatch mode holds this op
-        ops.add_(*written, w, b, 1, True, 0.1, False, False, None, 0.0, torch.float32, torch.float32)
-        return trainable, [tensor.float() for tensor in (*by_row, by_tensor, *gradients, *written)]
-
-
-class EveryFusedOp(EveryOp):
-    def forward(self, x, residual):
-        w, b = self.weight, self.bias
-        trainable = [
-            fused_norm.gated_rms_norm(x, residual, WIDTH, w, activation="sigmoid", gate_first=True, group_size=4),
-            fused_norm.layer_norm(x, WIDTH, residual[:, :1], b, addend=residual),
-            *fused_norm.add_rms_norm(x, residual, WIDTH, w, multiplier=b),
-        ]
-        x, residual, w, b = (tensor.detach() for tensor in (x, residual, w, b))
+        written = fused_norm.add_layer_norm_(x.clone(), residual.clone(), WIDTH, w, b, 0.1)
         wide = x.repeat(1, 1, 8)
         blocks = fused_norm.quantized_rms_norm(wide, 8 * WIDTH, format="fp8_1x128", residual=wide, keep_output=True)
-        options = (1, False, 0.1, False, False, None, 0.0, torch.float32, torch.float32)
-        written = x.clone(), residual.clone()
-        ops.add_v2_(*written, w, None, b, *options, 4)
-        tensors, dtypes = (x, None, residual, False, w, None, torch.ones(1, 10), None), (x.dtype, None, w.dtype, None)
-        gradients = ops.backward_v2(*tensors, *dtypes, None, x, None, None, x.dtype, *options, None, "silu", False)
-        return trainable, [tensor.float() for tensor in (*blocks, *written, *gradients)]
+        return trainable, [tensor.float() for tensor in (*by_row, by_tensor, *gradients, *written, *blocks)]
 
 
-# By the suffix of a file's version: the module, the ops that its program holds, and its calls to the kernels.
+# By a file's version: the ops that its program holds, and its calls to the kernels.
 PROGRAMS = {
-    "": (EveryOp, ("forward", "add_", "forward_fp8", "backward"), 13),
-    "+fusions": (EveryFusedOp, ("forward_v2", "add_v2_", "forward_blocks", "backward_v2"), 9),
+    "0.1.0": (("forward", "add_", "forward_fp8", "backward"), 13),
+    "0.1.0+fusions": (("forward_v2", "add_v2_", "forward_blocks", "backward_v2"), 9),
+    "0.1.0+dynamic": (("forward", "forward_v2", "forward_blocks", "backward"), 9),
 }
 
 
@@ -82,12 +68,12 @@ def results(module):
 
 
 def schemas():
-    return [str(getattr(ops, name).default._schema) for _, names, _ in PROGRAMS.values() for name in names]
+    return {str(getattr(ops, name).default._schema) for names, _ in PROGRAMS.values() for name in names}
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.schemas")), ids=lambda path: path.stem)
 def test_the_schemas_are_as_released(path):
-    assert set(path.read_text().splitlines()) <= set(schemas())
+    assert set(path.read_text().splitlines()) <= schemas()
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pt2")), ids=lambda path: path.stem)
@@ -96,27 +82,40 @@ def test_exported_programs(native, path):
         pytest.skip("torch cannot load what a later torch exported")
     if native.device != "cpu":
         pytest.skip("the program was exported for CPU tensors")
-    model, names, calls = PROGRAMS["+fusions" if "+fusions" in path.stem else ""]
+    names, calls = PROGRAMS[path.stem.rpartition("-")[0]]
     program = torch.export.load(path)
     code = "".join(module.code for module in program.graph_module.modules())
     assert all(f"fused_norm.{name}.default" in code for name in names)
     found = results(program.module())
     assert native.calls == calls
-    torch.testing.assert_close(found, results(model()))
+    torch.testing.assert_close(found, torch.load(path.with_suffix(".results")))
 
 
-def save_this_release(suffix):
-    program = torch.export.export(PROGRAMS[suffix][0](), operands())
+def test_a_program_with_a_dynamic_batch_takes_another_and_can_be_compiled():
+    if torch.__version__ < "2.13":
+        pytest.skip("torch cannot load what a later torch exported")
+    module = torch.export.load(FOLDER / "0.1.0+dynamic-torch2.13.pt2").module()
+    expected = torch.load(FOLDER / "0.1.0+dynamic-torch2.13.results")[0][0]
+    for run in (module, torch.compile(module, backend="aot_eager")):
+        torch.testing.assert_close(run(*(tensor[:3] for tensor in operands()))[0][0], expected[:3])
+
+
+def save_this_release():
+    program = torch.export.export(EveryForm(), operands())
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds the paths of the machine that exports
-    name, torch_version = fused_norm.__version__ + suffix, ".".join(torch.__version__.split(".")[:2])
-    with (FOLDER / f"{name}-torch{torch_version}.pt2").open("xb") as file:
+    path = FOLDER / f"{fused_norm.__version__}-torch{'.'.join(torch.__version__.split('.')[:2])}.pt2"
+    with path.open("xb") as file:
         torch.export.save(program, file)
-    with (FOLDER / f"{name}.schemas").open("x") as file:
-        print(*schemas(), sep="\n", file=file)
+    torch.save(
+        [[tensor.detach().clone() for tensor in some] for some in results(EveryForm())], path.with_suffix(".results")
+    )
+    with (FOLDER / f"{fused_norm.__version__}.schemas").open("x") as file:
+        print(
+            *(getattr(ops, name).default._schema for name in PROGRAMS[fused_norm.__version__][0]), sep="\n", file=file
+        )
 
 
 if __name__ == "__main__":
-    for suffix in PROGRAMS:
-        save_this_release(suffix)
+    save_this_release()

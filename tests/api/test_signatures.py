@@ -1,6 +1,7 @@
 """The public surface is released: a name or argument may be added, and none may change or go."""
 
 import inspect
+import operator
 import re
 
 import pytest
@@ -45,8 +46,8 @@ SIGNATURES = {
         "device=None, dtype=None, normalized_shape=None"
     ),
     "FastGatedRMSNorm.forward": "self, input, gate=None",
-    "FastLayerNorm.forward": "self, input, residual=<omitted>, *, multiplier=None",
-    "FastRMSNorm.forward": "self, input, residual=<omitted>, *, multiplier=None",
+    "FastLayerNorm.forward": "self, input, residual=<omitted>, *, multiplier=None, addend=None",
+    "FastRMSNorm.forward": "self, input, residual=<omitted>, *, multiplier=None, addend=None",
     "FastLayerNormFN.apply": "x, gamma, beta, epsilon, memory_efficient=False",
     "FastLayerNormFN.forward": "ctx, x, gamma, beta, epsilon, memory_efficient=False",
     "convert": "model, *, kernels_under_compile=False",
@@ -57,7 +58,7 @@ SIGNATURES = {
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signature(name):
-    signature = inspect.signature(eval(name, vars(fused_norm)))
+    signature = inspect.signature(operator.attrgetter(name)(fused_norm))
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
     assert str(inspect.Signature(bare)) == f"({SIGNATURES[name]})"
 

@@ -1,6 +1,5 @@
 """Operands for the tests of `fused_norm.compat`, and their judgement by the float64 accuracy rule."""
 
-import contextlib
 import inspect
 import math
 
@@ -76,17 +75,9 @@ def assert_statistics(x, eps, mean, rstd, subtract_mean, dims=1):
             assert_near(result, expected, 2e-6)
 
 
-@contextlib.contextmanager
-def saved_tensors():
-    """Yields the addresses of what forward saves for backward."""
-    addresses = []
-
-    def pack(tensor):
-        addresses.append(tensor.data_ptr())
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        yield addresses
+def saves_output_for_input(y, x):
+    saved = {tensor.data_ptr() for tensor in y.grad_fn.saved_tensors}
+    return y.data_ptr() in saved and x.data_ptr() not in saved
 
 
 def norm64(x, weight, bias, subtract_mean, eps=EPS, group_size=None):

@@ -15,7 +15,7 @@ from compat_cases import (
     parameter,
     randomized,
     rows,
-    saved_tensors,
+    saves_output_for_input,
 )
 
 from fused_norm.compat import apex
@@ -120,9 +120,8 @@ def test_memory_efficient_saves_the_output(backend, function, autograd, count, m
     dy = torch.randn_like(x)
     expected = torch.autograd.grad(function(x, *parameters, WIDTH, EPS), [x, *parameters], dy)
     for call in (function, autograd.apply):
-        with saved_tensors() as saved:
-            y = call(x, *parameters, WIDTH, EPS, True)
-        assert y.data_ptr() in saved and x.data_ptr() not in saved
+        y = call(x, *parameters, WIDTH, EPS, True)
+        assert saves_output_for_input(y, x)
         torch.testing.assert_close(torch.autograd.grad(y, [x, *parameters], dy), expected, rtol=0, atol=1e-5)
 
 
@@ -131,8 +130,7 @@ def test_memory_efficient_keeps_the_input_for_a_zero_weight(backend, cls):
     module, x = randomized(cls(WIDTH, EPS, memory_efficient=True), backend, BF16), rows(backend, grad=True)
     module.weight.data[7] = 0
     with pytest.warns(RuntimeWarning, match="keeps the input"):
-        y = module(x)
-    assert_trains(y, x, module.weight, getattr(module, "bias", None), EPS, is_layer_norm(cls))
+        assert_trains(module(x), x, module.weight, getattr(module, "bias", None), EPS, is_layer_norm(cls))
 
 
 @pytest.mark.parametrize("weight_dtype, expected", [(None, FP32), (FP32, FP32), (FP16, FP16)])

@@ -78,7 +78,7 @@ def test_serving_is_one_launch_and_no_torch_arithmetic(native, is_rms_norm):
     names, operands = [], (rows(native), rows(native), parameter(native))
     with torch.inference_mode(), Recorded():
         mu = forward(*operands, is_rms_norm=is_rms_norm)[3]
-    assert names == ["fused_norm::forward"] and native.calls == 1 and (mu is None) == is_rms_norm
+    assert names == ["fused_norm::norm"] and native.calls == 1 and (mu is None) == is_rms_norm
 
 
 def test_the_sum_is_none_only_if_it_would_be_the_input(backend):

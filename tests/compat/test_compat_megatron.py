@@ -14,11 +14,10 @@ from compat_cases import (
     parameter,
     randomized,
     rows,
-    saved_tensors,
+    saves_output_for_input,
 )
 
 from fused_norm._core import eager
-from fused_norm._core.call import Options
 from fused_norm.compat import megatron
 
 MIXED = [megatron.MixedFusedLayerNorm, megatron.MixedFusedRMSNorm]
@@ -58,7 +57,7 @@ def test_mixed_classes_train_on_the_chosen_schedule(backend, capsys, cls, no_per
     x = rows(backend, dtypes[0], (2, 3, WIDTH), grad=True)
     with mock.patch.object(eager, "run", wraps=eager.run) as forward:
         y = module(x)
-    assert Options(*forward.call_args.args[4]).persistent == (not no_persist)
+    assert forward.call_args.args[4].persistent == (not no_persist)
     assert y.dtype == BF16 and y._base is None and not capsys.readouterr().out
     assert_trains(y, x, *affine(module), EPS, cls is MIXED[0])
 
@@ -76,16 +75,13 @@ def test_one_plus_weight_is_added_in_fp32(backend, cls):
 @pytest.mark.parametrize("no_persist", [True, False])
 def test_memory_efficient_is_the_default_and_is_guarded(backend, cls, no_persist):
     module, x = cls(WIDTH, EPS, no_persist).to(backend.device), rows(backend, FP32, grad=True)
-    with saved_tensors() as saved:
-        y = module(x)
-    assert y.data_ptr() in saved and x.data_ptr() not in saved
+    assert saves_output_for_input(module(x), x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         module(x).mul_(2).sum().backward()
 
     module.load_state_dict({key: torch.zeros(WIDTH) for key in module.state_dict()})
     with pytest.warns(RuntimeWarning, match="keeps the input"):
-        y = module(x)
-    assert_trains(y, x, *affine(module), EPS, cls is MIXED[0])
+        assert_trains(module(x), x, *affine(module), EPS, cls is MIXED[0])
 
 
 @pytest.mark.parametrize("key", ["scale", "weight"])
@@ -147,9 +143,7 @@ def test_fused_norm_follows_the_config(backend, normalization, zero_centered):
     assert_trains(y, x, *affine(module), EPS, normalization == "LayerNorm", zero_centered=zero_centered)
 
     settings.memory_efficient_layer_norm = True
-    with saved_tensors() as saved:
-        y = megatron.FusedNorm(settings, WIDTH).to(backend.device)(x)
-    assert y.data_ptr() in saved and x.data_ptr() not in saved
+    assert saves_output_for_input(megatron.FusedNorm(settings, WIDTH).to(backend.device)(x), x)
 
 
 def test_fused_norm_prefers_the_config_to_its_other_arguments():

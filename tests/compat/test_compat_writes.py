@@ -83,10 +83,7 @@ def test_an_unwritable_tensor_is_refused(backend, name, index):
 
 @pytest.mark.parametrize("name, index", TARGETS)
 @pytest.mark.parametrize("kind", REFUSED_BY_AUTOGRAD)
-def test_autograd_lets_all_be_written_or_none(name, index, kind, request):
-    if kind == "inference_tensor" and name != "flash_attn" and "quant" not in name:
-        reason = "route.forward_into lets torch refuse an inference tensor only after the write"
-        request.applymarker(pytest.mark.xfail("ipex" in name or torch.__version__ < "2.5", reason=reason))
+def test_autograd_lets_all_be_written_or_none(name, index, kind):
     call, x, weight, targets = operands(name, "cpu")
     targets[index] = REFUSED_BY_AUTOGRAD[kind](targets[index])
     has_returned = False

@@ -8,8 +8,8 @@ import datetime
 import json
 import sys
 import traceback
+import weakref
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -35,7 +35,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 import fused_norm
-from fused_norm._core import memory_efficient
 
 if torch.__version__ < "2.5":
     from torch.distributed._tensor.debug import CommDebugMode
@@ -107,16 +106,13 @@ def memory_efficient_under_sequence_parallel(mesh, backend):
     for frozen in (False, True):
         norm = parallelize_module(fused_norm.FastLayerNorm(WIDTH, memory_efficient=True), mesh, SequenceParallel())
         norm.requires_grad_(not frozen)
-        x, saved = torch.randn(2, 3, WIDTH, requires_grad=True), []
-        with (
-            mock.patch.object(memory_efficient, "_is_safe", wraps=memory_efficient._is_safe) as check,
-            torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None),
-        ):
-            outputs = [norm(x) for _ in range(3)]
-        kept = {tensor.data_ptr() for tensor in saved}
-        assert x.data_ptr() not in kept and all(output.to_local().data_ptr() in kept for output in outputs)
-        assert check.call_count == 1
-        del outputs, saved, check
+        x = torch.randn(2, 3, WIDTH, requires_grad=True)
+        inputs = [x * 2 for _ in range(3)]
+        storages = [weakref.ref(input.untyped_storage()) for input in inputs]
+        outputs = [norm(input) for input in inputs]
+        del inputs
+        assert storages[0]() is None
+        del outputs
         assert norm.to(torch.bfloat16).weight.dtype == torch.bfloat16  # torch swaps a DTensor
 
 

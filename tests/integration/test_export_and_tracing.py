@@ -137,3 +137,25 @@ def test_make_fx_on_real_tensors_records_the_ops(pre_dispatch):
     assert graph.code.count("torch.ops.fused_norm.") == len(PUBLIC_FUNCTIONS)
     given = operands("cpu", requires_grad=False)
     assert_same_bits(graph(*given), every_function(*given))
+
+
+@pytest.mark.torchscript
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda q, k: fused_norm.rms_norm(q, WIDTH, out=q),
+        lambda q, k: fused_norm.add_rms_norm_(q + 1, k, WIDTH),
+    ],
+    ids=["out", "residual"],
+)
+def test_the_old_onnx_exporter_is_not_left_to_lose_a_write_to_a_view(write):
+    class Model(nn.Module):
+        def forward(self, x):
+            qk = x * 2
+            write(qk[:, 0], qk[:, 1])
+            return qk + 1
+
+    options = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
+    with pytest.raises(ValueError, match="would lose the write"):
+        torch.onnx.export(Model(), (torch.randn(4, 2, WIDTH),), io.BytesIO(), **options)

@@ -262,3 +262,13 @@ def test_parameters_that_nested_rows_cannot_take():
     )
     with pytest.raises(TypeError, match="input must be a dense tensor"):
         fused_norm.quantized_rms_norm(jagged, D, format="nvfp4")
+
+
+@pytest.mark.parametrize("name", FUSIONS)
+def test_vectorized_jacobians(name):
+    def sums(*operands):
+        return tuple(output.sum((0, 2, 3)) + output.square().mean((0, 2, 3)) for output in FUSIONS[name](*operands))
+
+    operands = tuple(FUSIONS[name].operands())
+    jacobians = [torch.autograd.functional.jacobian(sums, operands, vectorize=flag) for flag in (True, False)]
+    torch.testing.assert_close(*jacobians, rtol=1e-4, atol=1e-4)

@@ -36,9 +36,9 @@ def test_each_function_mode_sees_the_public_function_and_nothing_inside_it(nativ
 
 
 def test_a_function_mode_changes_no_result(native, block):
-    block.to(native.device).first.memory_efficient = True
     x = operands(native.device)[0]
-    expected = with_gradients([block(x)], [x, *block.parameters()])
+    expected = with_gradients([block.to(native.device)(x)], [x, *block.parameters()])
+    block.first.memory_efficient = True  # under which a checkpoint keeps the input
     with Log() as log:
         output = checkpoint(block, x, use_reentrant=False)  # the mode is off when this runs again
     assert_same_bits(with_gradients([output], [x, *block.parameters()]), expected)
@@ -50,7 +50,7 @@ def test_a_function_mode_sees_the_op_where_there_is_no_public_function(native):
     with Log() as log:
         fast_layer_norm.ln_fwd(x, w, b, 1e-5)
         output = apex.FusedLayerNormFunction.apply(x, (WIDTH,), 1e-5, True)
-    assert log.functions.count(torch.ops.fused_norm.forward) == 2
+    assert log.functions.count(torch.ops.fused_norm.norm) == 2
     assert output.grad_fn.saved_tensors[0].data_ptr() == output.data_ptr()
 
 

@@ -2,53 +2,54 @@
 
 import pytest
 import torch
-from stack_cases import EPS, FUNCTIONS, WIDTH, operands, with_gradients
+from stack_cases import FUNCTIONS, WIDTH, operands, with_gradients
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fused_norm
 
-ops = torch.ops.fused_norm
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fused_norm":
+            self.found.append((op, args))
+        return op(*args, **(kwargs or {}))
 
 
-def op_options(input, subtract_mean=True, residual_dtype=None, dropout_p=0.0):
-    return 1, subtract_mean, EPS, False, False, None, dropout_p, input.dtype, residual_dtype
+def opcheck_each_op(call):
+    """Returns the ops' names."""
+    with Calls() as calls:
+        call()
+    for op, (tensors, *description) in calls.found:
+        needs_gradient = op is torch.ops.fused_norm.norm.default
+        tensors = [tensor.detach().requires_grad_(needs_gradient and tensor.requires_grad) for tensor in tensors]
+        assert set(torch.library.opcheck(op, (tensors, *description)).values()) == {"SUCCESS"}
+    return [op.name() for op, _ in calls.found]
 
 
-def plain_forward(x, r, w, b):
-    return ops.forward, (x, None, w, None, None, *op_options(x, False))
+@pytest.mark.parametrize("dropout_p", [0, 0.25])
+def test_opcheck(cuda, dropout_p):
+    x, r, w, b = given = operands(cuda.device)
 
+    def step():
+        with_gradients(
+            fused_norm.add_layer_norm(x, r if dropout_p else None, WIDTH, w, b, dropout_p=dropout_p), given[::2]
+        )
 
-def forward_with_dropout(x, r, w, b):
-    seed = torch.tensor([7], device=x.device)
-    return ops.forward, (x, r, w, b, seed, *op_options(x, residual_dtype=torch.float32, dropout_p=0.25))
-
-
-def backward(x, r, w, b):
-    x, r, w, b = (tensor.detach() for tensor in (x, r, w, b))
-    statistics = ops.forward(x, None, w, b, None, *op_options(x))[2]
-    return ops.backward, (r, None, x, False, w, b, statistics, None, x.dtype, None, w.dtype, b.dtype, *op_options(x))
-
-
-def add_in_place(*given):
-    return ops.add_, (*(tensor.detach() for tensor in given), *op_options(given[0], residual_dtype=torch.float32))
-
-
-@pytest.mark.parametrize("case", [plain_forward, forward_with_dropout, backward, add_in_place])
-def test_opcheck(cuda, case):
-    op, arguments = case(*operands(cuda.device))
-    before = cuda.calls
-    assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
-    assert cuda.calls > before
+    assert opcheck_each_op(step) == ["fused_norm::norm", "fused_norm::norm_backward"] and cuda.calls > 2
 
 
 @pytest.mark.parametrize("scale", [None, 0.5])
 def test_opcheck_fp8(cuda, scale):
     x, r, w, b = operands(cuda.device, requires_grad=False)
     scale = scale and torch.tensor([scale], device=cuda.device)
-    arguments = (x, r, w, b, scale, *op_options(x, residual_dtype=torch.float32))
-    assert set(torch.library.opcheck(ops.forward_fp8.default, arguments).values()) == {"SUCCESS"}
-    assert cuda.calls > 0
+    names = opcheck_each_op(lambda: fused_norm.layer_norm_fp8(x, WIDTH, w, b, residual=r, scale=scale))
+    assert names == ["fused_norm::norm"] and cuda.calls > 1
 
 
 def layouts(tensors):

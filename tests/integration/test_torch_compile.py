@@ -132,6 +132,46 @@ def test_in_place_add_on_views_with_offsets(cuda, compiler, dynamic):
     assert cuda.calls == 2 * (1 + dynamic)
 
 
+OVERLAPS = {
+    "twice": lambda x: fused_norm.add_rms_norm_(x, x, WIDTH),
+    "shifted": lambda x: fused_norm.add_rms_norm_(x[1:], x[:-1], WIDTH),
+    "out": lambda x: fused_norm.rms_norm(x[1:], WIDTH, out=x[:-1]),
+    "weight": lambda x: fused_norm.rms_norm(x, WIDTH, x[0], out=x),
+    "expanded": lambda x: fused_norm.rms_norm(x + 1, WIDTH, out=x[0].expand_as(x)),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("name", OVERLAPS)
+def test_overlap_is_refused(name, dynamic):
+    x = torch.ones(4, WIDTH)
+    with pytest.raises(Exception, match="must not overlap"):
+        torch.compile(OVERLAPS[name], dynamic=dynamic, backend="aot_eager")(x)
+    assert x.eq(1).all()
+
+
+@pytest.mark.exhaustive
+@torch._dynamo.config.patch(error_on_recompile=False)
+@torch._inductor.config.patch(force_disable_caches=False)
+def test_an_eps_that_arithmetic_has_touched_is_not_taken_from_the_cache():
+    def call(value):
+        return fused_norm.rms_norm(x * value * 0.1, WIDTH, eps=value / WIDTH)
+
+    x, compiled = torch.randn(4, WIDTH), torch.compile(call, fullgraph=True)
+    for value in (0.1, 0.3, 0.5, 0.8):
+        assert_near([compiled(value)], [call(value)])
+
+
+def test_one_graph_serves_every_width_and_group_size():
+    def call(x, weight):
+        return fused_norm.rms_norm(x, x.shape[-1], weight, group_size=x.shape[-1] // 2)
+
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for width in (16, 24):
+        x, _, weight, _ = operands("cpu", (3,), width)
+        assert_same_bits(*(with_gradients([run(x, weight)], [x, weight]) for run in (compiled, call)))
+
+
 def test_a_numpy_eps(cuda):
     eps, x = pytest.importorskip("numpy").float64(0.1), operands(cuda.device)[0]
     norms = torch.nn.Sequential(fused_norm.FastLayerNorm(WIDTH, eps), torch.nn.LayerNorm(WIDTH, eps)).to(cuda.device)

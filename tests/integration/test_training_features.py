@@ -46,7 +46,10 @@ def test_checkpointing_changes_nothing(cuda, block, reentrant, option):
     before = cuda.calls
     first, second = two_steps(lambda x: checkpoint(block, x, use_reentrant=reentrant))
     assert cuda.calls - before == 2 * 3 * block.NORMS
-    assert_same_bits([first, second], expected)
+    if "memory_efficient" in option and not reentrant:  # whose hooks are given the input
+        assert_near([*first, *second], [*expected[0], *expected[1]])
+    else:
+        assert_same_bits([first, second], expected)
     assert torch.equal(first[0], second[0]) == ("dropout_p" not in option)
 
 
@@ -133,6 +136,19 @@ def test_jagged_tensors(cuda, module):
     assert_near(results, with_gradients([norm(x), *norm(x, r)], [x, r, norm.weight]))
     with torch.no_grad(), pytest.raises(TypeError, match="input must be a dense tensor"):
         fused_norm.add_rms_norm_(*nested, WIDTH)
+
+
+@pytest.mark.parametrize("eps", [1e-5, 0])
+def test_the_holes_of_a_jagged_tensor_reach_no_gradient(native, eps):
+    cache, _, w, b = operands(native.device, (2, 6))
+    starts, lengths = torch.tensor([[1, 0], [3, 4]], device=native.device)
+    tokens = [cache[0, 1:4], cache[1, :4]]
+    expected = with_gradients([fused_norm.layer_norm(torch.cat(tokens), WIDTH, w, b, eps)], [w, b])
+    holed = torch.full_like(cache, torch.nan)
+    holed[0, 1:4], holed[1, :4] = tokens
+    x = torch.nested.narrow(holed.detach(), 1, starts, lengths, layout=torch.jagged)
+    values = fused_norm.layer_norm(x, WIDTH, w, b, eps).values()
+    assert_near(with_gradients([torch.cat([values[1:4], values[6:10]])], [w, b]), expected)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="torch 2.4 cannot pad a jagged tensor")

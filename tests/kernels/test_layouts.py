@@ -5,16 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
+from backends import forbid_copies
 from cases import BF16, BY_ROW, DTYPES, F16, NORMS, assert_same_bits, assert_same_results, function, make_case, tuned
 from simulator import runtime, simulate
 
 import fused_norm
-from fused_norm._core import fallback
-from fused_norm._core.call import Options
-
-
-def forbid_copies():
-    return mock.patch.object(fallback, "_launch_on_copies", side_effect=AssertionError("an operand was copied"))
+from fused_norm._core import checks
+from fused_norm._core.options import Options
 
 
 def placed(tensor, strides, offset=0):
@@ -61,6 +58,16 @@ def test_any_other_strides(backend, strides):
     results = moved.but(weight=placed(case.weight, (2,))).run()
     assert_same_results(results, case.check())
     assert results["output"].is_contiguous()
+
+
+def test_the_binding_copies_an_awkward_input_without_a_refusal(native):
+    x = torch.randn(64, 8, device=native.device).t().requires_grad_()
+    with mock.patch.object(checks, "check_forward", side_effect=AssertionError("the binding refused a call")):
+        output = fused_norm.rms_norm(x, 64)
+        output.sum().backward()
+    assert_same_bits(output, fused_norm.rms_norm(x.contiguous(), 64))
+    with forbid_copies(), pytest.raises(AssertionError, match="copied"):
+        fused_norm.rms_norm(x, 64)
 
 
 def test_expanded_gradients(backend):
@@ -132,7 +139,7 @@ def untouched(shape, dtype):
 def test_offsets_beyond_32_bits_in_the_simulator(shape):
     """Only the last block runs, which the tuning gives the last row. test_gpu.py runs the whole of such tensors."""
     rows, width = shape
-    options = Options(width, True, 1e-5, persistent=False)
+    options = Options((width,), True, 1e-5, persistent=False)
     x, dy, y, dx = (untouched(shape, F16) for _ in range(4))
     statistics = untouched((2, rows), torch.float32)
     x[-1], dy[-1] = torch.randn(width), torch.randn(width)

@@ -1,11 +1,15 @@
 """Weights and biases for each head, sample, frame or token, and groups."""
 
+from unittest import mock
+
 import pytest
 import torch
 from backends import HAS_GPU
 from cases import BF16, BY_ROW, F32, NORMS, assert_same_results, make_case
 from fp8 import check_fp8
 from fusions import PATTERNS, fused_case
+
+from fused_norm._core import eager
 
 SHAPE = (3, 4, 5, 48)
 
@@ -81,12 +85,9 @@ def test_fp8_output(backend, pattern):
 def test_backward_from_the_output(backend, pattern):
     case = fused_case(backend, "layer", {"weight": pattern, "bias": pattern}, SHAPE, F32)
     case.weight.clamp_(min=0.7)
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: saved.append(tensor.data_ptr()) or tensor, lambda x: x
-    ):
+    with mock.patch.object(eager, "run", wraps=eager.run) as run:
         rebuilt = case.but(memory_efficient=True).run()
-    assert case.input.data_ptr() not in saved
+    assert "output" in run.call_args.args[2] and "source" not in run.call_args.args[2]
     torch.testing.assert_close(rebuilt, case.run(), rtol=1e-4, atol=1e-4)
 
 

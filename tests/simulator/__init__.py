@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 
 import builder
-from fused_norm._core import devices, fallback
+from fused_norm._core import devices, eager
 
 from . import runtime
 from .gpu import Gpu
@@ -85,14 +85,14 @@ def _ordinal(profile: str, sm_count: int | None, max_ptx: int | None) -> int:
 def forbid_reference() -> Iterator[None]:
     """Makes it an error for a call to fall back to the reference."""
 
-    use_reference = fallback._use_reference
+    use_reference = eager._use_reference
 
     def guarded(direction, tensors, *rest):
         if not any(tensor is not None and tensor.is_meta for tensor in tensors.values()):
             raise Fault("a call fell back to the reference")
         use_reference(direction, tensors, *rest)
 
-    with mock.patch.object(fallback, "_use_reference", guarded):
+    with mock.patch.object(eager, "_use_reference", guarded):
         yield
 
 

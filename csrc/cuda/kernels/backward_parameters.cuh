@@ -47,24 +47,15 @@ class BackwardParameters {
 
  private:
   FUSED_NORM_DEVICE void stage_weight_and_bias(int64_t row, const Tile& tile) const {
-    const bool from_output = runs<Traits::kFromOutput>(args_.from_output);
-    ParameterLoad<Any, Tile> weight_load(args_.weight, tile), bias_load(args_.bias, tile);
-    if (kTakesSets<Traits>) weight_load.select(row, args_.sets);
-    weight_load.start();
-    if (from_output || has_bias()) {
-      if (kTakesSets<Traits>) bias_load.select(row, args_.sets);
-      bias_load.start();
+    ParameterLoad<Any, Tile> weight(args_.weight, tile), bias(args_.bias, tile);
+    if (kTakesSets<Traits>) weight.select(row, args_.sets);
+    weight.start();
+    if (has_bias()) {
+      if (kTakesSets<Traits>) bias.select(row, args_.sets);
+      bias.start();
     }
-    const Values weight = full_weight(weight_load.values(), args_);
-    slots_.write(weight);
-    if (!from_output && !has_bias()) return;
-    const Values bias = bias_load.values();
-    if (has_bias()) slots_.after(1).write(bias);
-    if (!from_output) return;
-    bool failed = false;
-    unrolled<Tile::kElements>(
-        [&](int i) { failed |= tile.has(i / Tile::kPack) && !can_rebuild(weight[i], bias[i], args_.saved.dtype); });
-    if (failed && args_.rebuild_failed && blockIdx.x < args_.sets.count) ptx::raise_flag(args_.rebuild_failed);
+    slots_.write(full_weight(weight.values(), args_));
+    if (has_bias()) slots_.after(1).write(bias.values());
   }
 
   const BackwardArgs& args_;

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import functional
-from ..._core import blocks
-from ..._core.call import Options
+from ..._core import blocks, torch_private
+from ..._core.options import Options
 from . import tuning
 from .cases import DROPOUT_P, EPS, MIXED, Case, Operands
 
@@ -158,10 +158,5 @@ def eager(case: Case) -> Contender:
 
 def compiled(contender: Contender, case: Case) -> Contender:
     """Call `torch.compiler.reset` between cases, which share code and would soon pass the limit on recompiles."""
-    from torch._functorch import config  # slow to import
-
     contender = replace(contender, function=torch.compile(contender.function, fullgraph=True, dynamic=False))
-    # A backward that reuses its saved tensors' memory cannot run twice.
-    if case.pass_ == "backward" and hasattr(config, "donated_buffer"):
-        return contender.under(functools.partial(config.patch, donated_buffer=False))  # type: ignore[attr-defined]
-    return contender
+    return contender.under(torch_private.without_donated_buffers) if case.pass_ == "backward" else contender
