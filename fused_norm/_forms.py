@@ -20,9 +20,9 @@ def norm(
     dtype = output_dtype(input, out_dtype)
     if addend is not None:
         operands["addend"] = addend
-        if out_dtype is None and getattr(addend, "dtype", None) is not dtype:
+        if out_dtype is None:
             promoted_dtype(input, "addend", addend)  # which raises for a wrong one
-            dtype = torch.promote_types(dtype, addend.dtype)
+            dtype = dtype if dtype is addend.dtype else torch.promote_types(dtype, addend.dtype)
     if out is None:
         return route.forward(operands, {"output": dtype}, options)["output"]
 

@@ -35,10 +35,10 @@ def _passes(verdicts: Tensor) -> bool:
 
 
 class HeldSource:
-    """The source of a call whose verdict is on its way. The call's autograd context owns it."""
+    """The source of a call whose verdict is on its way. The call's saved statistics own it, so backward frees it."""
 
     def __init__(self, source: Tensor, wait_for_verdicts: Callable[[], Tensor]) -> None:
-        self._source: Tensor | None = source.detach()  # residual_out would lead back to the context
+        self._source: Tensor | None = source.detach()  # residual_out would lead back to its own graph
         self._version = torch_private.version(source)
         self._wait_for_verdicts = wait_for_verdicts
         self._passed: bool | None = None
@@ -58,8 +58,6 @@ class HeldSource:
                 "The input of a norm has been modified by an inplace operation, and its backward needs it: "
                 "a channel's weight is too small for memory_efficient to rebuild the input from the output."
             )
-        if not torch_private.keeps_graph():
-            self._source = None
         return source
 
 

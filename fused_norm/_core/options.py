@@ -99,7 +99,7 @@ def options_for(
 ) -> Options:
     """Checking takes longer than a small call, so the result is cached."""
     if eps is None:
-        eps = _FLOAT64_EPS if getattr(input, "dtype", None) is torch.float64 else FLOAT32_EPS
+        eps = _FLOAT64_EPS if isinstance(input, Tensor) and input.dtype is torch.float64 else FLOAT32_EPS
     if type(shape) is list:
         shape = tuple(shape)
     given = shape, subtract_mean, eps, group_size, zero_centered, round_before_weight, persistent, memory_efficient

@@ -1,7 +1,7 @@
 """Every private name of torch that the package calls.
 
-Each that `_find` looks up has a stand-by for a torch that lacks it. A stand-by uses public names, or gives the answer that sends a call down
-a slower route which is right in every case.
+Each that `_find` looks up has a stand-by for a torch that lacks it. A stand-by uses public names, or gives the answer
+that sends a call down a slower route which is right in every case.
 """
 
 import contextlib
@@ -32,7 +32,6 @@ in_transform = _find("_C._are_functorch_transforms_active", _assume_so)
 is_jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing", bool))  # without TorchScript, bool() is False
 dual_level: Any = functools.partial(vars(forward_ad).get, "_current_level", 0)  # -1 outside forward-mode AD
 has_storage = _find("_C._has_storage", lambda tensor: False)
-keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", _assume_so)  # the backward that is running
 version = operator.attrgetter("_version")
 
 is_profiling = functools.partial(vars(torch.autograd.profiler).get, "_is_profiler_enabled", True)
