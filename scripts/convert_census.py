@@ -104,8 +104,8 @@ def agree(ours: Tensor, theirs: Tensor, roundoff: float, row_dim: int) -> bool:
 
 def sample_input(converted: nn.Module) -> Tensor:
     """Rows of many sizes. A channels-first norm gets them in channels-last memory format."""
-    recipe = vars(converted)["_fused_norm_recipe"]
-    shape, ranks = recipe["shape"] or (WIDTH,), recipe.get("channels_first")
+    formula = vars(converted)["_fused_norm_recipe"].formula
+    shape, ranks = formula.shape or (WIDTH,), formula.ranks if formula.channels_first else None
     leading = (3, 11) if ranks is None else (3, 11, 2, 2)[: ranks[0] - 1]
     rows = (torch.randn(*leading, *shape) + 0.5) * 10 ** (3 * torch.rand(*leading, *[1] * len(shape)) - 2.5)
     return rows if ranks is None else rows.movedim(-1, 1)

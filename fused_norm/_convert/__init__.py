@@ -1,17 +1,14 @@
 """Puts the norms of an existing model on the kernels."""
 
 import re
-import warnings
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from . import _converted, _forms, _formula, _recipe
-from ._recipe import Recipe
-from ._specimen import NotANorm, NotConvertible, Specimen
-from ._watch import ALREADY_FUSED
+from . import _converted
+from ._recipe import Options
+from ._record import NotANorm, NotConvertible
 
 _NAMES_SHOWN = 3
 
@@ -41,46 +38,6 @@ def _is_named_like_a_norm(module: nn.Module) -> bool:
     return any(re.search(pattern, cls.__name__) for cls in type(module).__mro__)
 
 
-def _examine(specimen: Specimen) -> Recipe | NotConvertible:
-    try:
-        formula = _formula.identify(specimen)
-        return {**formula, **_forms.tabulate(specimen, formula)}
-    except NotConvertible as error:
-        return error
-
-
-def _convert_module(module: nn.Module, verdicts: dict[tuple, Recipe | NotConvertible], under_compile: bool) -> None:
-    _converted.undo_if_outdated(module)
-    if _converted.is_converted(module):
-        if not _converted.set_kernels_under_compile(module, under_compile):
-            raise NotConvertible(ALREADY_FUSED)
-        return
-    specimen = Specimen(module)
-    if specimen.key not in verdicts:
-        verdicts[specimen.key] = _examine(specimen)
-    verdict = verdicts[specimen.key]
-    if isinstance(verdict, NotConvertible):
-        raise verdict
-    dtypes = (specimen.dtype, specimen.dtype, specimen.dtype if specimen.takes_gate else None)
-    key = _recipe.dtypes_key(dtypes)
-    if verdict["forms"].get(key) is None:
-        raise NotConvertible(_recipe.why_no_form(verdict, key, dtypes))
-    _converted.install(module, {**verdict, "kernels_under_compile": under_compile}, specimen.source)
-
-
-def _convert_all(model: nn.Module, under_compile: bool) -> Report:
-    report = Report()
-    verdicts: dict[tuple, Recipe | NotConvertible] = {}
-    for name, module in model.named_modules():
-        try:
-            _convert_module(module, verdicts, under_compile)
-            report.converted.append(name)
-        except NotConvertible as error:
-            if not isinstance(error, NotANorm) or _is_named_like_a_norm(module):
-                report.skipped[name] = str(error)
-    return report
-
-
 def convert(model: nn.Module, *, kernels_under_compile: bool = False) -> Report:
     """Puts every LayerNorm and RMSNorm in `model`, gated or not, on the kernels, in place, and reports what it did.
 
@@ -94,7 +51,13 @@ def convert(model: nn.Module, *, kernels_under_compile: bool = False) -> Report:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if not isinstance(kernels_under_compile, bool):
         raise TypeError(f"kernels_under_compile must be True or False, got {kernels_under_compile!r}")
-    # A new thread is outside the caller's autocast, inference mode, default device and fake-tensor mode.
-    with warnings.catch_warnings(), ThreadPoolExecutor(1) as thread:
-        warnings.simplefilter("ignore")
-        return thread.submit(_convert_all, model, kernels_under_compile).result()
+    report, options = Report(), Options(kernels_under_compile=kernels_under_compile)
+    refusals: dict[tuple, NotConvertible] = {}
+    for name, module in model.named_modules():
+        try:
+            _converted.convert_module(module, options, refusals)
+            report.converted.append(name)
+        except NotConvertible as error:
+            if not isinstance(error, NotANorm) or _is_named_like_a_norm(module):
+                report.skipped[name] = str(error)
+    return report

@@ -1,23 +1,31 @@
 """What a converted module is: the same object, moved to a subclass whose forward follows a recipe.
 
 A forward set on the instance would stay bound to it in DataParallel's replicas. Pickles name `blank` by its path and
-hold the recipe as `_fused_norm_recipe`, so neither may move.
+hold the options as `_fused_norm_recipe`, so neither may move.
 """
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import _recipe, _source
-from ._bridge import refuse_script, torch_private
-from ._recipe import Recipe
-from ._source import Source
-from ._specimen import FORWARD_ATTRIBUTES, NotConvertible, is_own_forward
+from .._core import torch_private
+from .._module_hooks import refuse_script
+from . import _call, _trials
+from ._recipe import Options, Recipe
+from ._record import ALREADY_FUSED, NotANorm, NotConvertible
+from ._specimen import Specimen
+
+# accelerate puts a wrapper in the first, and what it wraps in the second.
+_FORWARD_ATTRIBUTES = ("forward", "_old_forward")
+_NO_RECIPE = "it was constructed after `convert`, or failed the trials when it was unpickled"
 
 _reasons_given: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
@@ -37,79 +45,66 @@ def _warn_once(module: nn.Module, reason: str, output: Any) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-@torch_private.constant_before_torch_2_9  # an older torch.compile cannot look up an inherited method
-def _patched_function(cls: Any) -> str:
-    """The name of one that is no longer what the trials ran, or ""."""
-    original, source, _ = cls._fused_norm_origin
-    for owner, name, function in source.bindings:
-        holder = cls if owner is original and name != "forward" else owner  # a subclass may override it too
-        if getattr(holder, name, None) is not function:
-            return name
-    return ""
+def _set_recipe(module: nn.Module, recipe: Recipe, options: Options) -> None:
+    vars(module)["_fused_norm_recipe"] = dataclasses.replace(recipe, options=options)
+    _reasons_given.pop(module, None)
 
 
-def _why_outdated(module: Any, helper_names: tuple[str, ...], function_names: tuple[str, ...]) -> str | None:
-    """What has changed since the trials, so that the recipe may no longer describe the module."""
-    recipe = module._fused_norm_recipe
-    if recipe is None:
-        return "it was constructed after `convert`"
-    patched = _patched_function(type(module))
-    for name in helper_names:
-        patched = name if name in module.__dict__ else patched
-    if patched:
-        return f"`{patched}` has been patched since `convert`"
-    if recipe.get("functions", function_names) != function_names:
-        return "its class's code is not the code that `convert` tried"
-    setting = _recipe.changed_setting(recipe, module)
-    return None if setting is None else f"its `{setting}` has changed since `convert`"
+def _restore(module: nn.Module, original: type) -> None:
+    """Makes a recipe of the dict in a pickle. Older ones hold a whole recipe, of which only the options still count."""
+    saved = vars(module).pop("_fused_norm_recipe")
+    options = Options(**{field.name: saved[field.name] for field in dataclasses.fields(Options) if field.name in saved})
+    with contextlib.suppress(NotConvertible):  # its first call says so
+        _set_recipe(module, _trials.recipe_of(module, Specimen(module, original)), options)
 
 
 @functools.cache
-def _subclass(original: Any, source: Source) -> Any:
-    parameters = inspect.signature(original.forward).parameters
-    input_name, gate_name = [*parameters, "", "", ""][1:3]  # a patch may name no input
-    needs_gate = gate_name != "" and parameters[gate_name].default is not None
-    helper_names, function_names = source.helper_names(), source.function_names()
-
-    @functools.wraps(original.forward, updated=())
+def _subclass(original: Any, own_forward: Callable[..., Any]) -> Any:
+    @functools.wraps(own_forward, updated=())
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        recipe, input = self._fused_norm_recipe, args[0] if args else kwargs.get(input_name)
-        is_compiled = torch.compiler.is_compiling() or torch_private.is_functional_tensor(input)
-        if is_compiled and not (recipe is not None and recipe.get("kernels_under_compile")):
+        recipe = self._fused_norm_recipe
+        is_compiled = torch.compiler.is_compiling() or torch_private.is_functional_tensor(args[0] if args else None)
+        if is_compiled and not (recipe is not None and recipe.options.kernels_under_compile):
             return original.forward(self, *args, **kwargs)  # which the compiler can fuse with its neighbours
-        result: Tensor | str | None = _why_outdated(self, helper_names, function_names)
-        if result is None:
-            has_gate = gate_name != "" and (len(args) > 1 or gate_name in kwargs)
-            if len(args) + len(kwargs) == (2 if has_gate else 1) and (has_gate or not needs_gate):
-                result = _recipe.follow(recipe, self, input, args[1] if len(args) > 1 else kwargs.get(gate_name))
-            else:
-                result = "it was given other arguments than `convert` tried"
-        if not isinstance(result, str):
-            return result
-        output = original.forward(self, *args, **kwargs)
-        if not is_compiled:
-            _warn_once(self, result, output)
-        return output
+        result = _call.follow(recipe, self, args, kwargs) if recipe is not None else _NO_RECIPE
+        if isinstance(result, str):
+            output = original.forward(self, *args, **kwargs)
+            if not is_compiled:
+                _warn_once(self, result, output)
+            return output
+        if is_compiled and torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting():
+            # The compiler checks the recipe's reads only once. Now it guards them itself, and then drops these ops.
+            original.forward(self, *args, **kwargs)
+        return result
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         if type(self) is not subclass:
             return original.__reduce_ex__(self, protocol)
         return blank, (original,), self.__getstate__()
 
+    def __setstate__(self: Any, state: Any) -> None:
+        original.__setstate__(self, state)
+        if isinstance(self._fused_norm_recipe, dict):
+            _restore(self, original)
+
     forward.__name__ = "forward"  # a bound method is pickled by this name
     # torch.compile limits the graphs of each code object, so classes must not share one.
     forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
     # Libraries find norms by the class's name, and torch.fx finds its leaves by the class's module.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
-    methods = {"forward": forward, "__reduce_ex__": __reduce_ex__, "__prepare_scriptable__": refuse_script}
-    data = {"_fused_norm_recipe": None, "_fused_norm_origin": (original, source, forward)}
+    methods = {method.__name__: method for method in (forward, __reduce_ex__, __setstate__)}
+    data = {
+        "_fused_norm_recipe": None,
+        "_fused_norm_origin": (original, forward),
+        "__prepare_scriptable__": refuse_script,
+    }
     subclass = type(original)(original.__name__, (original,), {**names, **methods, **data})
     return subclass
 
 
-def blank(original: type) -> nn.Module:
+def blank(original: Any) -> nn.Module:
     """An instance for pickle or deepcopy to fill."""
-    return object.__new__(_subclass(original, _source.read(original)))
+    return object.__new__(_subclass(original, original.forward))
 
 
 def is_converted(module: nn.Module) -> bool:
@@ -118,43 +113,62 @@ def is_converted(module: nn.Module) -> bool:
     return is_ours or hasattr(type(module), "_fused_norm_recipe")
 
 
+def _bound_forwards(module: nn.Module) -> list[str]:
+    """The attributes of the instance that hold its class's forward."""
+    return [name for name in _FORWARD_ATTRIBUTES if vars(module).get(name) == type(module).forward.__get__(module)]
+
+
+def specimen_of(module: nn.Module) -> Specimen:
+    """Of a module that is not converted yet."""
+    specimen = Specimen(module, type(module))
+    if "forward" in vars(module) and not _bound_forwards(module):
+        raise NotANorm("its forward has been replaced")
+    return specimen
+
+
 def _change_class(module: nn.Module, cls: Any) -> None:
-    bound = [name for name in FORWARD_ATTRIBUTES if is_own_forward(module, vars(module).get(name))]
+    bound = _bound_forwards(module)
     module.__class__ = cls
     vars(module).update({name: cls.forward.__get__(module) for name in bound})
 
 
-def install(module: nn.Module, recipe: Recipe, source: Source) -> None:
-    original: Any = type(module)
-    try:
-        _change_class(module, _subclass(original, source))
-    except Exception as error:  # a metaclass or __init_subclass__ may raise anything
-        raise NotConvertible(f"its class cannot be subclassed ({error})") from None
-    vars(module)["_fused_norm_recipe"] = {**recipe, "functions": source.function_names()}
-    _reasons_given.pop(module, None)
-
-
-def undo_if_outdated(module: nn.Module) -> None:
+def _undo_if_outdated(module: Any) -> None:
     """Gives a converted module its old class back if its recipe no longer holds, so that it can be tried again."""
-    cls: Any = type(module)
-    if not hasattr(cls, "_fused_norm_origin"):
-        return
-    original, source, forward = cls._fused_norm_origin
-    reason = _why_outdated(module, source.helper_names(), source.function_names())
+    cls, recipe, (original, forward) = type(module), module._fused_norm_recipe, module._fused_norm_origin
     if cls.forward is not forward:
         raise NotConvertible("it was converted, and its forward has been replaced since")
+    reason = _NO_RECIPE if recipe is None else recipe.reads.change(module)
     if reason is None:
         return
-    if cls.__base__ is not original or source.names & vars(cls).keys() - {"forward"}:
+    read = () if recipe is None else (*recipe.reads.settings, *recipe.reads.methods)
+    if cls.__base__ is not original or any(name in vars(cls) for name in read):
         raise NotConvertible(f"{reason}, and converting it again would undo a later change to its class")
     _change_class(module, original)
     vars(module).pop("_fused_norm_recipe", None)
 
 
-def set_kernels_under_compile(module: nn.Module, wanted: bool) -> bool:
-    """Returns whether that changed anything."""
-    recipe = vars(module).get("_fused_norm_recipe")
-    if recipe is None or recipe.get("kernels_under_compile", False) == wanted:
-        return False
-    vars(module)["_fused_norm_recipe"] = {**recipe, "kernels_under_compile": wanted}
-    return True
+def convert_module(module: nn.Module, options: Options, refusals: dict[tuple, NotConvertible]) -> None:
+    """Raises NotConvertible if it changes nothing. `refusals` spares equal modules a second trial that would fail."""
+    if hasattr(type(module), "_fused_norm_origin"):
+        _undo_if_outdated(module)
+    if is_converted(module):
+        recipe = vars(module).get("_fused_norm_recipe")
+        if recipe is None or recipe.options == options:
+            raise NotConvertible(ALREADY_FUSED)
+        return _set_recipe(module, recipe, options)
+    specimen = specimen_of(module)
+    if specimen.key in refusals:
+        raise refusals[specimen.key]
+    try:
+        recipe = _trials.recipe_of(module, specimen)
+    except NotConvertible as error:
+        refusals[specimen.key] = error
+        raise
+    form = recipe.form((specimen.dtype, specimen.dtype, specimen.dtype if specimen.takes_gate else None, None, None))
+    if isinstance(form, str):
+        raise NotConvertible(form)
+    try:
+        _change_class(module, _subclass(specimen.cls, specimen.cls.forward))
+    except Exception as error:  # a metaclass or __init_subclass__ may raise anything
+        raise NotConvertible(f"its class cannot be subclassed ({error})") from None
+    _set_recipe(module, recipe, options)

@@ -5,29 +5,33 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from . import _layout, _recipe, _samples
-from ._bridge import reference_norm
+from .._core import reference
+from .._core.options import Options
+from . import _layout, _samples
 from ._formula import trial_shapes
-from ._recipe import DTYPE_NAMES, Dtypes, Form, Recipe
-from ._specimen import NotConvertible, Specimen, WrongInput
-from ._watch import Watch, copy_the_rows
+from ._recipe import DTYPE_NAMES, Form, Formula, Layout, Mix, Rounding, compute
+from ._record import NotConvertible, WrongInput
+from ._samples import Sample
+from ._specimen import Specimen
+from ._watch import copy_the_rows
 
 _SIZES = (1.0, 1e-3, 1e-2, 30.0)
 _MIN_ELEMENTS = 2048
 # The same rounding differs in up to 0.2% of elements, by the order of the sums. Another differs in a quarter or more.
 _MAX_DIFFERING = 0.01
-_AUTOCASTS = tuple(itertools.product(("cpu", "cuda"), (torch.float16, torch.bfloat16)))
+_AUTOCASTS = ((None, None), *itertools.product(("cpu", "cuda"), (torch.float16, torch.bfloat16)))
 
 
 @contextlib.contextmanager
-def _autocast(device_type: str, dtype: torch.dtype) -> Iterator[None]:
-    """For CUDA it turns on both, which has `Watch` play CUDA's part on CPU tensors. torch.autocast needs a GPU."""
-    kinds = {"cpu", device_type}
+def _autocast(device_type: str | None, dtype: Any) -> Iterator[None]:
+    """For CUDA it turns on both, which has `Ops` play CUDA's part on CPU tensors. torch.autocast needs a GPU."""
+    kinds = set() if device_type is None else {"cpu", device_type}
     for kind in kinds:
         torch.set_autocast_enabled(kind, True)
         torch.set_autocast_dtype(kind, dtype)
@@ -38,6 +42,48 @@ def _autocast(device_type: str, dtype: torch.dtype) -> Iterator[None]:
             torch.set_autocast_enabled(kind, False)
 
 
+def _sample(specimen: Specimen, formula: Formula, dtypes: tuple) -> Sample:
+    shape = trial_shapes(formula)[0]
+    dims = formula.ranks[0] - len(shape)
+    count = max(math.ceil(max(_MIN_ELEMENTS / math.prod(shape), len(_SIZES)) / 2 ** (dims - 1)), 2)
+    return _samples.make((*[2] * (dims - 1), count), shape, _SIZES, specimen.tensor_names, dtypes)
+
+
+def _reference(
+    input: Tensor, normalized_shape: tuple[int, ...], out_dtype: torch.dtype, gate: Tensor | None = None, **named: Any
+) -> Tensor:
+    """The plain or gated public function in torch ops, so that a trial depends on no backend."""
+    operands = {"input": input, "weight": named.pop("weight"), "bias": named.pop("bias"), "gate": gate}
+    return reference.forward(operands, {"output": out_dtype}, Options(normalized_shape, **named))["output"]
+
+
+def _forms(specimen: Specimen, formula: Formula, sample: Sample) -> Iterator[Form | str]:
+    """For each of `_AUTOCASTS`, the form or the reason to leave such calls to the module's own forward."""
+
+    @functools.cache
+    def result_of(form: Form) -> Tensor:
+        norm, shape = functools.partial(_reference, subtract_mean=formula.subtract_mean), trial_shapes(formula)[0]
+        weight, bias = sample.tensors.get(formula.weight), sample.tensors.get(formula.bias)
+        return compute(norm, formula, form, shape, weight, bias, formula.eps, sample.rows, sample.gate)
+
+    def form_of(output: Tensor) -> Form | str:
+        if output.dtype not in DTYPE_NAMES:
+            return f"it returns {output.dtype}, which the kernels do not"
+        for form in (Form(output.dtype, rounding) for rounding in get_args(Rounding)):
+            same = torch.isclose(result_of(form).float(), output.float(), rtol=1e-5, atol=1e-5)
+            if result_of(form).dtype == output.dtype and float(same.float().mean()) >= 1 - _MAX_DIFFERING:
+                return form
+        return "the kernels cannot reproduce its rounding"
+
+    for autocast in _AUTOCASTS:
+        try:
+            with _autocast(*autocast):
+                output, _ = specimen.run(sample, formula)
+            yield form_of(output)
+        except NotConvertible as error:
+            yield str(error)
+
+
 class _Run(NamedTuple):
     rows: Tensor
     gate: Tensor | None
@@ -45,101 +91,47 @@ class _Run(NamedTuple):
     ops: set[str]
 
 
-class _Trial:
-    def __init__(self, specimen: Specimen, formula: Recipe, dtypes: Dtypes) -> None:
-        self._specimen, self._formula, self._shape = specimen, formula, trial_shapes(formula)[0]
-        self._channels_first = "channels_first" in formula
-        dims = formula["channels_first"][0] - 1 if self._channels_first else 2
-        step = max(len(_SIZES), 2**dims)  # so that no leading size is 1
-        count = step * math.ceil(_MIN_ELEMENTS / step / math.prod(self._shape))
-        self._input = _samples.rows(_samples.leading_shape(count, dims), self._shape, _SIZES).to(dtypes[0])
-        self._gate = None if dtypes[2] is None else _samples.gate(self._input).to(dtypes[2])
-        tensors = _samples.parameters(specimen.tensor_names, self._shape)
-        self._tensors = {name: tensor.to(dtypes[1]) for name, tensor in tensors.items()}
-        self._result_of = functools.cache(self._compute)
-
-    def _compute(self, form: Form) -> Tensor:
-        weight, bias = (self._tensors.get(self._formula[role]) for role in ("weight", "bias"))
-        norm = functools.partial(reference_norm, self._formula["subtract_mean"])
-        eps = self._formula["eps"]
-        return _recipe.compute(norm, self._formula, form, self._shape, weight, bias, eps, self._input, self._gate)
-
-    def _reproduces(self, output: Tensor, form: Form) -> bool:
-        ours = self._result_of(form)
-        same = torch.isclose(ours.float(), output.float(), rtol=1e-5, atol=1e-5)
-        return ours.dtype == output.dtype and float(same.float().mean()) >= 1 - _MAX_DIFFERING
-
-    def form(self, autocast: contextlib.AbstractContextManager) -> Form | str:
-        """Returns the form, or the reason to leave such calls to the module's own forward."""
-        run = functools.partial(self._specimen.run, self._input, self._gate, self._tensors, self._channels_first)
-        try:
-            with autocast:
-                output, in_training = run(training=False), run(training=True)
-        except NotConvertible as error:
-            return str(error)
-        if output.dtype not in DTYPE_NAMES:
-            return f"it returns {output.dtype}, which the kernels do not"
-        if output.dtype != in_training.dtype or not torch.equal(output, in_training):
-            return "what it computes depends on training mode"
-        forms = [(DTYPE_NAMES[output.dtype], rounding) for rounding in _recipe.ROUNDINGS]
-        return next((form for form in forms if self._reproduces(output, form)), _recipe.OTHER_ROUNDING)
-
-    def in_each_layout(self) -> list[_Run]:
-        """Runs on each pair of layouts of the input and the gate. A forward may refuse some."""
-        runs = []
-        gates = [None] if self._gate is None else _samples.layouts(self._gate)
-        for rows, gate in itertools.product(_samples.layouts(self._input), gates):
-            watch = Watch()
-            with contextlib.suppress(WrongInput):
-                output = self._specimen.run(rows, gate, self._tensors, self._channels_first, watch)
-                runs.append(_Run(rows, gate, output, watch.ops))
-        if not all(torch.allclose(run.output, runs[0].output, rtol=1e-3, atol=1e-3) for run in runs):
-            raise NotConvertible("what it computes depends on its input's strides")
-        return runs
+def _in_each_layout(specimen: Specimen, formula: Formula, sample: Sample) -> Iterator[_Run]:
+    """Runs on each pair of layouts of the input and the gate. A forward may refuse some."""
+    gates = [None] if sample.gate is None else _samples.layouts(sample.gate)
+    for rows, gate in itertools.product(_samples.layouts(sample.rows), gates):
+        with contextlib.suppress(WrongInput):
+            output, record = specimen.run(Sample(rows, gate, sample.tensors), formula)
+            yield _Run(rows, gate, output, record.ops)
 
 
-def _has_strides_of(formula: Recipe, layout: Recipe, run: _Run) -> bool:
+def _has_strides_of(formula: Formula, layout: Layout, run: _Run) -> bool:
     row_dims = len(trial_shapes(formula)[0])
-    ours = _layout.normalize(lambda rows, _: rows.contiguous(), run.rows, run.gate, row_dims, formula | layout)
+    ours = _layout.normalize(lambda rows, _: rows.contiguous(), run.rows, run.gate, row_dims, formula, layout)
     if isinstance(ours, str):  # such a call runs the module's own forward
         return True
-    if "channels_first" in formula:
-        ours = _layout.restore_channels(ours, layout).movedim(1, -1)
+    if formula.channels_first:
+        ours = ours.movedim(1, -1)
     return all(a == b for a, b, size in zip(ours.stride(), run.output.stride(), ours.shape, strict=True) if size > 1)
 
 
-def _find_layout(formula: Recipe, runs: list[_Run]) -> Recipe:
-    layouts: list[Recipe] = [{"keeps_layout": False}, {"keeps_layout": True}]
-    for key, refinement in (("channels_first", "contiguous_output"), ("activation", "gate_sets_layout")):
-        if key in formula:
-            layouts = [{**layout, refinement: flag} for flag in (False, True) for layout in layouts]
-    for layout in layouts:
+def _find_layout(formula: Formula, runs: list[_Run]) -> Layout:
+    for contiguous, by_gate, keeps in itertools.product((False, True), repeat=3):
+        layout = Layout(keeps_layout=keeps, gate_sets_layout=by_gate, contiguous_output=contiguous)
         if all(_has_strides_of(formula, layout, run) for run in runs):
-            break
-    else:
-        raise NotConvertible("the kernels cannot reproduce the strides of its output")
-    if "channels_first" in formula:
-        copies = any(copy_the_rows(run.ops) for run in runs if run.rows.stride(-1) != 1)
-        layout["needs_channels_last"] = layout["keeps_layout"] or not copies
-    return layout
+            copies = any(copy_the_rows(run.ops) for run in runs if run.rows.stride(-1) != 1)
+            return replace(layout, needs_channels_last=formula.channels_first and (keeps or not copies))
+    raise NotConvertible("the kernels cannot reproduce the strides of its output")
 
 
 @torch.inference_mode()
-def tabulate(specimen: Specimen, formula: Recipe) -> Recipe:
-    """Returns the rest of the recipe that `formula` begins."""
-    found: dict[str, Form | str] = {}
+def tabulate(specimen: Specimen, formula: Formula) -> tuple[dict[Mix, Form | str], Layout]:
+    forms: dict[Mix, Form | str] = {}
     parameter_dtypes = [*DTYPE_NAMES] if specimen.tensor_names else [torch.float32]
     gate_dtypes: list[torch.dtype | None] = [*DTYPE_NAMES] if specimen.takes_gate else []
-    if formula.get("gate_is_optional", True):
+    if formula.gate_is_optional or not specimen.takes_gate:
         gate_dtypes.append(None)
-    runs = []
+    runs: list[_Run] = []
     for dtypes in itertools.product(DTYPE_NAMES, parameter_dtypes, gate_dtypes):
-        trial, key = _Trial(specimen, formula, dtypes), _recipe.dtypes_key(dtypes)
+        sample = _sample(specimen, formula, dtypes)
         if set(dtypes) <= {torch.float32, None}:
-            runs += trial.in_each_layout()
-        found[key] = trial.form(contextlib.nullcontext())
-        for autocast in _AUTOCASTS:
-            if (form := trial.form(_autocast(*autocast))) != found[key]:
-                found[_recipe.autocast_key(key, *autocast)] = form
-    reasons = {key: reason for key, reason in found.items() if isinstance(reason, str)}
-    return {"forms": {**found, **dict.fromkeys(reasons)}, "reasons": reasons, **_find_layout(formula, runs)}
+            runs += _in_each_layout(specimen, formula, sample)
+        forms.update(
+            zip([(*dtypes, *autocast) for autocast in _AUTOCASTS], _forms(specimen, formula, sample), strict=True)
+        )
+    return forms, _find_layout(formula, runs)

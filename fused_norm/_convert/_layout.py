@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._recipe import Formula, Layout
+
+Norm = Callable[[Tensor, Tensor | None], Tensor]  # from the rows and the gate to a contiguous output
+
 _TRACES_CERTAINTY = torch.__version__ >= "2.9"  # an older torch.compile cannot follow statically_known_true
 _UNKNOWN_ORDER = "the compiler cannot tell the order of its input's strides"
 _BROADCAST = (
@@ -49,39 +53,14 @@ def _is_broadcast(tensor: Tensor) -> bool:
     return any(is_certain(tensor.stride(dim) == 0) and is_certain(tensor.shape[dim] > 1) for dim in range(tensor.dim()))
 
 
-def _copied_if_need_be(rows: Tensor, row_dims: int) -> Tensor:
-    """The functions copy strided rows, and three permuted dimensions, but are slow to find that they must.
-
-    With gradients on it is left to them, so that backward keeps the input and not a copy.
-    """
-    if torch.is_grad_enabled():
-        return rows
-    strides = [rows.stride(dim) for dim in range(rows.dim() - row_dims) if not is_certain(rows.shape[dim] == 1)]
-    is_permuted = len(strides) > 2 and any(is_certain(strides[i] < strides[i + 1]) for i in range(len(strides) - 1))
-    return rows.contiguous() if is_permuted or is_certain(rows.stride(-1) != 1) else rows
-
-
-def leader(rows: Tensor, gate: Tensor | None, recipe: dict[str, Any]) -> Tensor:
+def leader(rows: Tensor, gate: Tensor | None, layout: Layout) -> Tensor:
     """The tensor whose strides the output's follow. For a product, torch takes the left operand."""
-    return gate if gate is not None and recipe["gate_sets_layout"] else rows
+    return gate if gate is not None and layout.gate_sets_layout else rows
 
 
-def normalize(
-    norm: Callable[[Tensor, Tensor | None], Tensor],
-    rows: Tensor,
-    gate: Tensor | None,
-    row_dims: int,
-    recipe: dict[str, Any],
+def _in_order_of(
+    model: Tensor, norm: Norm, rows: Tensor, gate: Tensor | None, row_dims: int, has_heads: bool
 ) -> Tensor | str:
-    """Returns `norm(rows, gate)`, or the reason to leave the call to the module's own forward.
-
-    `rows` is the input, with the channels moved last if they came first. `norm` returns a contiguous tensor.
-    """
-    if recipe.get("needs_channels_last") and not is_certain(rows.stride(-1) == 1):
-        return _NOT_CHANNELS_LAST
-    if not recipe["keeps_layout"]:
-        return norm(_copied_if_need_be(rows, row_dims), gate)
-    model = leader(rows, gate, recipe)
     order, dims = _memory_order(model), list(range(rows.dim()))
     if order is None:
         return _UNKNOWN_ORDER
@@ -91,13 +70,27 @@ def normalize(
         return norm(rows, gate)
     if order[-row_dims:] == dims[-row_dims:]:
         output = norm(rows.permute(order), None if gate is None else gate.permute(order))
-        return output.permute([order.index(dim) for dim in dims])
-    if row_dims > 1 and "group_size" in recipe:
+    elif has_heads:
         return _SCATTERED_HEADS
-    output = norm(_copied_if_need_be(rows, row_dims), gate)
-    return torch.empty_like(model, dtype=output.dtype).copy_(output)
+    else:
+        output = norm(rows, gate).permute(order).contiguous()
+    return output.permute([order.index(dim) for dim in dims])
 
 
-def restore_channels(output: Tensor, recipe: dict[str, Any]) -> Tensor:
-    output = output.movedim(-1, 1)
-    return output.contiguous() if recipe["contiguous_output"] else output
+def normalize(
+    norm: Norm, rows: Tensor, gate: Tensor | None, row_dims: int, formula: Formula, layout: Layout
+) -> Tensor | str:
+    """Returns the module's output, or the reason to leave the call to its own forward.
+
+    `rows` is the input, with the channels moved last if they came first.
+    """
+    if layout.needs_channels_last and not is_certain(rows.stride(-1) == 1):
+        return _NOT_CHANNELS_LAST
+    if layout.keeps_layout:
+        has_heads = row_dims > 1 and formula.group_size is not None
+        output = _in_order_of(leader(rows, gate, layout), norm, rows, gate, row_dims, has_heads)
+    else:
+        output = norm(rows, gate)
+    if isinstance(output, str) or not formula.channels_first:
+        return output
+    return output.movedim(-1, 1).contiguous() if layout.contiguous_output else output.movedim(-1, 1)

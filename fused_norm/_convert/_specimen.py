@@ -1,88 +1,48 @@
 """Runs a module's forward on made-up parameters, without touching the module."""
 
 import copy
-import enum
 import inspect
-import numbers
-import random
-from typing import Any, NoReturn
+from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from . import _source
-from ._bridge import torch_private
-from ._watch import ForeignOp, Watch
+from .._core import torch_private
+from ._reads import function_of, is_plain
+from ._recipe import Formula
+from ._record import NotANorm, NotConvertible, Record, WrongInput
+from ._samples import Sample
+from ._trace import traced
+from ._watch import Calls, Ops
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
 _ZERO3_SERIAL_NUMBER = "ds_id"  # it differs in every module, so none would share a trial
-_SCALARS = (type(None), numbers.Real, str, enum.Enum, torch.dtype, torch.device)
-# accelerate puts a wrapper in the first, and what it wraps in the second.
-FORWARD_ATTRIBUTES = ("forward", "_old_forward")
+_METHODS = (FunctionType, property, classmethod, staticmethod)
+_CHANGES_THE_MODULE = "its forward changes the module"
 
 
-class NotConvertible(Exception):
-    """Why a module is left alone."""
-
-
-class NotANorm(NotConvertible):
-    """The same, for a module that has shown no sign of being a norm."""
-
-
-class WrongInput(NotConvertible):
-    """The forward raised or returned something else, perhaps only because it expects an input of another shape."""
-
-
-class _Sealed:
-    """Stands for an attribute that a trial must neither change nor depend on."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        name = object.__getattribute__(self, "name")
-        raise NotConvertible(f"its forward uses `{name}`, which is not a plain setting")
-
-    __getattribute__ = __call__ = __bool__ = __len__ = __getitem__ = __setitem__ = _refuse  # type: ignore[assignment]
-    __eq__ = __hash__ = _refuse  # type: ignore[assignment]
-
-
-def _is_plain(value: object) -> bool:
-    if isinstance(value, (tuple, list)):
-        return all(isinstance(item, _SCALARS) for item in value)
-    return isinstance(value, _SCALARS)
-
-
-def is_own_forward(module: nn.Module, method: object) -> bool:
-    return inspect.ismethod(method) and method.__self__ is module and method.__func__ is type(module).forward
-
-
-def _arguments(cls: Any) -> list[inspect.Parameter]:
-    return list(inspect.signature(cls.forward).parameters.values())[1:]
-
-
-def _check_class(module: nn.Module) -> None:
-    cls = type(module)
+def _check_module(module: nn.Module, cls: Any) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         raise NotANorm("it is compiled with TorchScript")
     if parametrize.is_parametrized(module):
         raise NotANorm("it has a parametrization")
     if any(module.children()):
         raise NotANorm("it has child modules")
-    if "forward" in vars(module) and not any(is_own_forward(module, vars(module).get(n)) for n in FORWARD_ATTRIBUTES):
-        raise NotANorm("its forward has been replaced")
     if not inspect.isfunction(cls.forward):
         raise NotANorm("its forward is not a Python method")
-    kinds = [argument.kind for argument in _arguments(cls)]
+    if cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__:
+        raise NotANorm("it has its own way of being pickled")
+
+
+def _check_arguments(arguments: list[inspect.Parameter]) -> None:
+    kinds = [argument.kind for argument in arguments]
     if not kinds:
         raise NotANorm("its forward takes no input")
     if len(kinds) > 2 or {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} & set(kinds):
         raise NotANorm("its forward takes more than an input and a gate")
     if inspect.Parameter.KEYWORD_ONLY in kinds:
         raise NotANorm("its forward takes an argument only by keyword")
-    if cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__:
-        raise NotANorm("it has its own way of being pickled")
 
 
 def _whole_shape(tensor: Tensor) -> tuple[int, ...] | None:
@@ -101,86 +61,105 @@ def _check_tensors(tensors: list[Tensor]) -> None:
         raise NotANorm("its parameters differ in dtype")
 
 
-class Specimen:
-    """All that decides what a module computes, short of its parameters' values."""
+def _attributes(module: nn.Module, cls: type) -> dict[str, Any]:
+    """All of them, without `getattr`, which would run properties and have ZeRO-3 gather a parameter."""
+    held: dict[str, Any] = dict.fromkeys(dir(module))  # only this lists a parameter that is None
+    for named in (module.named_parameters, module.named_buffers):
+        held.update(named(remove_duplicate=False))
+    for owner in (*reversed(cls.__mro__), module):
+        held.update(vars(owner))
+    return held
 
-    def __init__(self, module: nn.Module) -> None:
-        _check_class(module)
-        self.cls = type(module)
-        self.takes_gate = len(_arguments(self.cls)) == 2  # the trials tell whether it really is one
-        self.source = _source.read(self.cls)
-        slots = {**module._parameters, **module._buffers}
-        held = {**slots, **vars(module)}  # FSDP1 and pruning make a weight a plain attribute
-        tensors = {name: held[name] for name in held if name in self.source.names and isinstance(held[name], Tensor)}
+
+def _mentioned(cls: type) -> list[str]:
+    """The names in forward and the functions that it names. A guess at its tensors: a trial refuses any other."""
+    names = ["forward"]
+    spaces: dict[int, Any] = {id(owner): vars(owner) for owner in cls.__mro__ if owner is not nn.Module}
+    for name in names:
+        for member in [function_of(space.get(name)) for space in spaces.values()]:
+            if inspect.isfunction(member) and inspect.isfunction(function := inspect.unwrap(member)):
+                spaces[id(function.__globals__)] = function.__globals__
+                names += {*function.__code__.co_names, *map(str, function.__code__.co_consts)} - {*names}
+    return names
+
+
+def _stand_in(cls: type, values: dict[str, Any], methods: dict[str, Any], others: set[str], record: Record) -> Any:
+    """Takes the place of `self`, and records each attribute that is looked for. Like a mock, it passes for a `cls`."""
+
+    class LikeTheClass(type):  # for `type(self).offset`
+        def __getattr__(self, name: str) -> Any:
+            return getattr(cls, name)
+
+    class StandIn(metaclass=LikeTheClass):
+        def __getattribute__(self, name: str) -> Any:
+            if name == "__class__":
+                return cls
+            record.attributes.add(name)
+            if name == "training":
+                record.refuse("what it computes may depend on training mode")
+            if name in values:
+                return values[name]
+            if name in methods:
+                return methods[name].__get__(self, cls)
+            if name in others:
+                record.refuse(f"its forward uses `{name}`, which is not a plain setting")
+            raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            record.refuse(_CHANGES_THE_MODULE)
+
+    StandIn.__name__ = cls.__name__
+    return StandIn()
+
+
+class Specimen:
+    """All that decides what a module computes as an instance of `cls`, short of its parameters' values."""
+
+    def __init__(self, module: nn.Module, cls: Any) -> None:
+        _check_module(module, cls)
+        self.cls, self.held = cls, _attributes(module, cls)
+        self.arguments = list(inspect.signature(cls.forward).parameters.values())[1:]
+        _check_arguments(self.arguments)
+        self.takes_gate = len(self.arguments) == 2  # the trials tell whether it really is one
+        names = _mentioned(cls)
+        tensors = {name: value for name, value in self.held.items() if name in names and isinstance(value, Tensor)}
         _check_tensors(list(tensors.values()))
         self.tensor_names = list(tensors)
-        self.absent = tuple(name for name, tensor in slots.items() if tensor is None)
         self.parameter_shape = next((_whole_shape(tensor) for tensor in tensors.values()), None)
         self.dtype = next((tensor.dtype for tensor in tensors.values()), torch.float32)
-        ignored = {*_BOOKKEEPING, *FORWARD_ATTRIBUTES, _ZERO3_SERIAL_NUMBER, *tensors, *self.absent}
-        attributes = {name: value for name, value in held.items() if name not in ignored}
-        self.settings = {name: value for name, value in attributes.items() if _is_plain(value)}
-        self._sealed = {name: _Sealed(name) for name in attributes if name not in self.settings}
-        self._sealed_slots = {name: self._sealed[name] for name in slots if name in self._sealed}
-        self.ops_seen: set[str] = set()  # in all runs so far
+        self.settings = {name: value for name, value in self.held.items() if is_plain(value)}
+        self._methods = {
+            name: value for name, value in self.held.items() if isinstance(value, _METHODS) and name not in vars(module)
+        }
+        self.record = Record()  # the ops of all runs so far, and the reads of those that gave an output
         # Modules with equal keys compute the same.
-        self.key = (self.cls, *tensors, self.absent, self.parameter_shape, repr(self.settings), *self._sealed)
+        settings = repr({**self.settings, _ZERO3_SERIAL_NUMBER: None})
+        self.key = (cls, tuple(tensors), self.parameter_shape, settings, *self.held)
 
-    def named_settings(self) -> dict[str, Any]:
-        """The settings that forward names, its class's among them."""
-        named = sorted(self.source.names - {*dir(nn.Module), *self.tensor_names, *self.absent, *self._sealed})
-        values = {name: inspect.getattr_static(self.cls, name, NotImplemented) for name in named} | self.settings
-        return {name: copy.copy(values[name]) for name in named if _is_plain(values[name])}
-
-    def run(
-        self,
-        rows: Tensor,
-        gate: Tensor | None,
-        tensors: dict[str, Tensor],
-        channels_first: bool,
-        watch: Watch | None = None,
-        **changes: Any,
-    ) -> Tensor:
-        """Calls forward, without hooks, on a new instance that has `tensors` and the settings after `changes`.
-
-        With `channels_first`, forward sees the last dimension of `rows` as dimension 1. The output is moved back.
-        """
-        if not channels_first:
-            return self._call(rows, gate, tensors, watch or Watch(), changes)
-        shaped = {name: tensor.reshape(self.parameter_shape or -1) for name, tensor in tensors.items()}
-        return self._call(rows.movedim(-1, 1), None, shaped, watch or Watch(), changes).movedim(1, -1)
-
-    def _call(
-        self, input: Tensor, gate: Tensor | None, tensors: dict[str, Tensor], watch: Watch, changes: dict[str, Any]
-    ) -> Tensor:
-        arguments = (input, gate) if self.takes_gate else (input,)
-        instance = object.__new__(self.cls)
-        nn.Module.__init__(instance)
-        state = vars(instance)
-        state["_parameters"].update(dict.fromkeys(self.absent), **self._sealed_slots, **tensors)
-        state["_buffers"].update(self._sealed_slots)  # for a forward that loops over them
-        state.update({name: copy.copy(value) for name, value in self.settings.items()}, **self._sealed, **changes)
-        before, random_state = dict(state), random.getstate()
+    def run(self, sample: Sample, formula: Formula, **settings: Any) -> tuple[Tensor, Record]:
+        """Calls forward without hooks. A channels-first one sees the last dimension as dimension 1, and back again."""
+        rows, values, record = sample.rows, sample.tensors | settings, Record()
+        if formula.channels_first:
+            rows = rows.movedim(-1, 1)
+            values |= {name: tensor.reshape(self.parameter_shape or -1) for name, tensor in sample.tensors.items()}
+        arguments = (rows, sample.gate) if self.takes_gate else (rows,)
+        lists = {name: copy.copy(value) for name, value in self.settings.items() if isinstance(value, list)}
+        instance = _stand_in(self.cls, self.settings | lists | values, self._methods, {*self.held}, record)
+        calls = Calls(record, {*(formula.shape or ())} - {1})
         try:
-            with watch.protecting(*arguments, *tensors.values()):
-                output = self.cls.forward(instance, *arguments)
-        except NotConvertible:
-            raise
-        except ForeignOp as error:
-            raise NotConvertible(str(error)) from None
-        except Exception as error:
-            summary = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise WrongInput(f"in a trial on the CPU with {input.dim()} dimensions, it raised {summary}") from None
+            with Ops(record, calls, [tensor for tensor in (*arguments, *values.values()) if tensor is not None]), calls:
+                output = traced(record, self.cls.forward, instance, *arguments)
+        except Exception as error:  # from the module's own code, which may raise anything
+            if record.refusal is None:
+                summary = f"{type(error).__name__}: {error}".splitlines()[0]
+                raise WrongInput(f"in a trial on the CPU with {rows.dim()} dimensions, it raised {summary}") from None
         finally:
-            self.ops_seen |= watch.ops
-            drew = random.getstate() != random_state
-            random.setstate(random_state)
-        if drew:
-            raise NotConvertible("its forward draws random numbers")
-        rebound = state.keys() != before.keys() or any(state[name] is not value for name, value in before.items())
-        grown = any(isinstance(value, list) and len(state[name]) != len(value) for name, value in self.settings.items())
-        if rebound or grown or any(state["_parameters"].get(name) is not value for name, value in tensors.items()):
-            raise NotConvertible("its forward changes the module")
-        if type(output) is not Tensor or output.shape != input.shape:
+            self.record.ops |= record.ops
+        if record.refusal or any(value != self.settings[name] for name, value in lists.items()):
+            raise NotConvertible(record.refusal or _CHANGES_THE_MODULE)
+        if type(output) is not Tensor or output.shape != rows.shape:
             raise WrongInput("its forward does not return one tensor of the input's shape")
-        return output
+        self.record.queries |= record.queries
+        self.record.attributes |= record.attributes
+        self.record.code |= record.code
+        return output.movedim(1, -1) if formula.channels_first else output, record

@@ -1,20 +1,19 @@
-"""Watches the ops that a forward runs.
+"""Watches what a forward does to tensors.
 
 Random inputs cannot reveal a clamp that is rarely reached or a branch on a value, but the list of ops does. Refusing an
 op before it runs also keeps a trial from drawing random numbers or starting a collective.
 """
 
-import contextlib
-from collections.abc import Iterator
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ._bridge import torch_private
+from .._core import torch_private
+from ._record import Record
 
-ALREADY_FUSED = "it already runs on fused_norm"
 _WHOLE_NORMS = {"native_layer_norm", "fused_rms_norm"}
 _REDUCTIONS = {"mean", "sum", "var", "var_mean", "std", "std_mean", "linalg_vector_norm", "norm"}
 _ROOTS = {"rsqrt", "sqrt", "pow", "std", "std_mean", "linalg_vector_norm", "norm"}
@@ -23,9 +22,10 @@ _COPIES = {"to_copy", "clone", "copy", "detach", "alias", "lift_fresh", "ones", 
 _VIEWS = {"view", "unsafe_view", "reshape_alias", "expand", "permute", "transpose", "squeeze", "unsqueeze", "slice"}
 _ALLOWED = _WHOLE_NORMS | _REDUCTIONS | _ROOTS | _ARITHMETIC | _COPIES | _VIEWS | {"promote_types", "result_type"}
 
-
-class ForeignOp(Exception):
-    """An op that no norm needs."""
+RANK_QUERIES = {"dim", "ndim", "ndimension", "shape", "size"}
+_SIZE_QUERIES = {"shape", "size", "numel", "nelement"}
+_QUERIES = RANK_QUERIES | _SIZE_QUERIES | {"dtype", "is_floating_point", "promote_types", "result_type", "device"}
+_OTHER_GRADIENTS = "its gradients are not those of a norm"
 
 
 def make_a_norm(ops: set[str]) -> bool:
@@ -35,6 +35,61 @@ def make_a_norm(ops: set[str]) -> bool:
 def copy_the_rows(ops: set[str]) -> bool:
     """Whether these, run on strided fp32 rows, included a copy. torch's LayerNorm makes one inside."""
     return bool(ops & {*_WHOLE_NORMS, "clone"})
+
+
+def hide(number: float) -> Tensor:
+    """A number that a forward can pass to ops but cannot branch on, as torch.jit.trace makes of a size."""
+    return torch.tensor(number, dtype=torch.int64 if isinstance(number, int) else torch.float64)
+
+
+def _is_hidden(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 0 and value.dtype in (torch.int64, torch.float64)
+
+
+def _revealed(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return type(value)(map(_revealed, value))
+    return value.tolist() if _is_hidden(value) else value
+
+
+class Calls(TorchFunctionMode):
+    """Sees what is no op: a question about a tensor, a cut in the graph, and whether autocast is on.
+
+    A forward may ask only what the trials vary and a converted norm checks. Each size outside `fixed_sizes` is hidden.
+    """
+
+    def __init__(self, record: Record, fixed_sizes: set[int]) -> None:
+        super().__init__()
+        self._record, self._fixed_sizes = record, fixed_sizes
+        self.autocasts_both = False
+
+    def _hide(self, size: Any) -> Any:
+        if isinstance(size, tuple):
+            return size if set(size) <= self._fixed_sizes else tuple(map(self._hide, size))
+        return size if size in self._fixed_sizes else hide(size)
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+        self.autocasts_both = torch.is_autocast_enabled("cuda") and torch.is_autocast_enabled("cpu")
+        source = args[0] if args else None
+        if not _is_hidden(source):
+            args, kwargs = _revealed(args), {key: _revealed(value) for key, value in (kwargs or {}).items()}
+        elif name == "__floordiv__":  # a made-up width, cut into groups
+            width, size = _revealed(args)
+            if width % size != 0:
+                raise ValueError("its groups do not divide the width")
+            return hide(width // size)
+        needs_gradient = getattr(source, "requires_grad", False) and not name.endswith(("ones_like", "zeros_like"))
+        result = function(*args, **(kwargs or {}))
+        if name in _QUERIES:
+            self._record.queries.add(name)
+            return self._hide(result) if name in _SIZE_QUERIES else result
+        for tensor in result if isinstance(result, tuple) else (result,):
+            if not isinstance(tensor, Tensor):
+                self._record.refuse(f"its forward uses a tensor's `{name}`, so it may treat other calls differently")
+            if name in ("detach", "data") or (needs_gradient and not tensor.requires_grad):
+                self._record.refuse(_OTHER_GRADIENTS)
+        return result
 
 
 def _is_widened_by_cuda_autocast(op: Any) -> bool:
@@ -47,57 +102,40 @@ def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-class _Calls(TorchFunctionMode):
-    """Sees what a dispatch mode cannot: hooks, and autocast, which reads as off by the time an op gets there."""
+class Ops(torch_private.DispatchMode):
+    """Refuses an op that no norm needs, and a write to the `protected` tensors.
 
-    autocasts_both = False
+    While autocast is on for both CUDA and the CPU, it also treats CPU tensors as CUDA's autocast treats its own. It
+    asks `calls` for that, since autocast reads as off by the time an op gets here.
+    """
 
-    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if function in (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook):
-            raise ForeignOp("its forward puts a hook on a gradient")
-        self.autocasts_both = torch.is_autocast_enabled("cuda") and torch.is_autocast_enabled("cpu")
-        return function(*args, **(kwargs or {}))
-
-
-class Watch(torch_private.DispatchMode):
-    """While autocast is on for both CUDA and the CPU, it also treats CPU tensors as CUDA's autocast treats its own."""
-
-    def __init__(self) -> None:
+    def __init__(self, record: Record, calls: Calls, protected: list[Tensor]) -> None:
         super().__init__()
-        self.ops: set[str] = set()
-        self.constants: set[float] = set()
-        self.reduced_widths: set[int] = set()  # how many elements went into each result of a reduction
-        self._protected: set[int] = set()
-        self._calls = _Calls()
-
-    @contextlib.contextmanager
-    def protecting(self, *tensors: Tensor | None) -> Iterator[None]:
-        """Watches, and refuses writes to `tensors`."""
-        self._protected = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor is not None}
-        with self, self._calls:
-            yield
+        self._record, self._calls = record, calls
+        self._protected = {tensor.untyped_storage().data_ptr() for tensor in protected}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, record = kwargs or {}, self._record
         if self._calls.autocasts_both and _is_widened_by_cuda_autocast(op):
             args = tuple(map(_widened, args))
         name = op.overloadpacket.__name__.strip("_")
-        if op.namespace == "fused_norm":
-            raise ForeignOp(ALREADY_FUSED)
-        if op.namespace != "aten" or name not in _ALLOWED:
+        takes_a_part = name == "slice" and args[2:] != (0, sys.maxsize)  # which a short input might not show
+        if op.namespace != "aten" or name not in _ALLOWED or takes_a_part:
             if op.namespace == "aten":
                 with self:  # in inference mode an op that is made of others arrives whole
                     result = op.decompose(*args, **kwargs)
                 if result is not NotImplemented:
                     return result
-            raise ForeignOp(f"its forward uses `{name}`, which is no part of a LayerNorm or RMSNorm")
+            if args and _is_hidden(args[0]):
+                record.refuse("what it computes may depend on its input's shape")
+            record.refuse(f"its forward uses `{name}`, which is no part of a LayerNorm or RMSNorm")
         written = args[0] if op.overloadpacket.__name__.endswith("_") else kwargs.get("out")
         if written is not None and written.untyped_storage().data_ptr() in self._protected:
-            raise ForeignOp("its forward overwrites its input or parameters")
-        self.ops.add(name)
-        self.constants.update(value for value in (*args, *kwargs.values()) if isinstance(value, float))
+            record.refuse("its forward overwrites its input or parameters")
+        record.ops.add(name)
+        record.constants.update(value for value in (*args, *kwargs.values()) if isinstance(value, float))
         result = op(*args, **kwargs)
         if name in _REDUCTIONS or name in _WHOLE_NORMS:
             statistic = result[-1] if isinstance(result, tuple) else result
-            self.reduced_widths.add(args[0].numel() // max(statistic.numel(), 1))
+            record.reduced_widths.add(args[0].numel() // max(statistic.numel(), 1))
         return result

@@ -102,13 +102,8 @@ def dtensor_placements() -> tuple[Any, Any]:
 
 # Without this class `convert` cannot watch a forward, and leaves every module alone.
 DispatchMode = _find("utils._python_dispatch.TorchDispatchMode", object)
-
-
-def constant_before_torch_2_9(function: Any) -> Any:
-    """Has an older torch.compile run `function` once and keep the result, where a later one traces it."""
-    if torch.__version__ < "2.9":
-        function._dynamo_marked_constant = True
-    return function
+TENSOR_MODULE = "torch._tensor"  # of the Tensor methods that are written in Python
+bindings = torch._C  # the module of the functions that read and set torch's state, such as is_grad_enabled
 
 
 def is_functional_tensor(value: Any) -> bool:
@@ -122,3 +117,18 @@ def is_fake_tensor(value: Any) -> bool:
 
 def is_fsdp1_shard(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_fsdp_flattened", False)
+
+
+def may_refuse_our_ops(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that implements the ops itself, other than those of torch's that take ours."""
+    if type(tensor).__name__ in ("DTensor", "AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor"):
+        return False
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_exporting() -> bool:
+    """False on a torch that cannot tell. The compiler is to run this, not to answer for it."""
+    return getattr(torch.compiler, "is_exporting", bool)()
+
+
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,13 +1,12 @@
 """The norm factories of ColossalAI's Shardformer. The new module holds the old one's Parameter objects."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from torch import nn
 
-from .._convert import _converted, _formula
-from .._convert._specimen import NotConvertible, Specimen
+from .._convert import _converted, _formula, _trials
+from .._convert._record import NotConvertible
 from ..modules import FastLayerNorm, FastRMSNorm
 
 __all__ = ["FusedLayerNorm", "FusedRMSNorm"]
@@ -25,21 +24,23 @@ def _describe(module: Any, subtract_mean: bool) -> tuple[Any, Any, bool]:
         return module.normalized_shape, module.eps, False
     if not subtract_mean and type(module).__name__ == "LlamaRMSNorm":  # ColossalAI takes it even with a patched forward
         return module.weight.shape, module.variance_epsilon, False
-    # Attributes cannot tell Gemma's norm from Olmo's, so run it, on a thread that is outside the caller's modes.
-    with ThreadPoolExecutor(1) as thread:
-        formula = thread.submit(_formula.identify, Specimen(module)).result()
-    if formula["subtract_mean"] != subtract_mean:
+    # Attributes cannot tell Gemma's norm from Olmo's, so run it.
+    formula = _trials.isolated(_formula.identify, _converted.specimen_of(module))
+    if formula.subtract_mean != subtract_mean:
         raise NotConvertible("it computes the other norm")
-    if "channels_first" in formula:
+    if formula.channels_first:
         raise NotConvertible("it normalizes dimension 1, not the last")
-    if "activation" in formula or "group_size" in formula:
+    if formula.activation or formula.group_size:
         raise NotConvertible("it takes a gate, or normalizes groups of channels")
     held = {name for name, _ in module.named_parameters()}
-    if any(formula[role] not in (None, role) or (formula[role] and role not in held) for role in ("weight", "bias")):
+    if any(
+        name and (name != role or name not in held)
+        for role, name in (("weight", formula.weight), ("bias", formula.bias))
+    ):
         raise NotConvertible("its tensors are not parameters named weight and bias")
-    if formula["shape"] is None or (formula["bias"] and not subtract_mean):
+    if formula.shape is None or (formula.bias and not subtract_mean):
         raise NotConvertible("it has no fixed width, or is an RMSNorm with a bias")
-    return formula["shape"], formula["eps"], formula["zero_centered"]
+    return formula.shape, formula.eps, formula.zero_centered
 
 
 def _replace(module: nn.Module, subtract_mean: bool) -> nn.Module:

@@ -1,8 +1,12 @@
 """What a converted module computes, and what is left alone."""
 
+import contextlib
 import copy
+import math
+import os
 import random
 import re
+import time
 import types
 
 import pytest
@@ -211,11 +215,22 @@ class Communicating(torch.autograd.Function):
 
 def with_a_hook(self, x):
     y = rms(x) * self.weight
-    if y.requires_grad:
+    with contextlib.suppress(RuntimeError):  # without gradients
         y.register_hook(lambda gradient: gradient.clamp(-100, 100))
     return y
 
 
+def halved_if(condition, self, x):
+    return rms(x) * self.weight / (2 if condition else 1)
+
+
+def clamped_if_possible(self, x):
+    with contextlib.suppress(Exception):
+        x = x.clamp(-6e4, 6e4)
+    return rms(x) * self.weight
+
+
+CONFIG, GAIN, SEEN = types.SimpleNamespace(eps=1e-6), torch.ones(WIDTH), []
 NO_MATCH = "does not compute"
 LOOK_ALIKES = {
     "weight_first": (lambda self, x: rms(x * self.weight), NO_MATCH),
@@ -232,7 +247,8 @@ LOOK_ALIKES = {
     "activated": (lambda self, x: F.silu(rms(x) * self.weight), NO_MATCH),
     "rarely_clamped": (lambda self, x: (rms(x) * self.weight).clamp(-6e4, 6e4), "`clamp`"),
     "branch_on_a_value": (lambda self, x: rms(x) * self.weight if x.sum() != 7 else x, "`ne`"),
-    "dropout_in_training": (lambda self, x: F.dropout(rms(x) * self.weight, 0.1, self.training), "no part of"),
+    "dropout_in_training": (lambda self, x: F.dropout(rms(x) * self.weight, 0.1, self.training), "training mode"),
+    "dropout": (lambda self, x: F.dropout(rms(x) * self.weight, 0.1), "no part of"),
     "other_in_eval": (lambda self, x: rms(x, 1e-6 if self.training else 1e-3) * self.weight, "training mode"),
     "rarely_skipped": (lambda self, x: x if random.random() < 1e-9 else rms(x) * self.weight, "random"),
     "other_dimension_at_rank_4": (channels_first_at_rank_4, "shape"),
@@ -240,7 +256,7 @@ LOOK_ALIKES = {
     "own_backward": (lambda self, x: rms(x) * Communicating.apply(self.weight), "autograd.Function"),
     "gradient_hook": (with_a_hook, "hook"),
     "in_place": (lambda self, x: x.mul_(torch.rsqrt(x.pow(2).mean(-1, True) + 1e-6)) * self.weight, "overwrites"),
-    "out_argument": (lambda self, x: torch.mul(rms(x).detach(), 1, out=x.detach()) * self.weight, "overwrites"),
+    "out_argument": (lambda self, x: torch.mul(rms(x), 1, out=x) * self.weight, "overwrites"),
     "ignored_gate": (lambda self, x, gate=None: rms(x) * self.weight, "second argument"),
     "residual": (lambda self, x, residual=None: rms(x + residual) * self.weight, "second argument"),
     "gate_without_activation": (lambda self, x, g: rms(x) * self.weight * g, "second argument"),
@@ -256,12 +272,36 @@ LOOK_ALIKES = {
     "counts_calls": (counting, "changes the module"),
     "records_calls": (recording, "changes the module"),
     "takes_no_input": (lambda self: self.weight, "no input"),
-    "loops_over_parameters": (lambda self, x: rms(x) * next(self.parameters(), 1), "`weight`"),
+    "loops_over_parameters": (lambda self, x: rms(x) * next(self.parameters(), 1), "`_parameters`"),
     "raises": (lambda self, x: rms(x) * self.weight / self.missing, "AttributeError: .* no attribute 'missing'"),
     "calls_the_kernels": (lambda self, x: fused_norm.rms_norm(x, WIDTH, self.weight), "already runs"),
-    "other_when_strided": (lambda self, x: rms(x) * self.weight * (1 + x.is_contiguous()) / 2, "strides"),
+    "other_when_strided": (lambda self, x: rms(x) * self.weight * (1 + x.is_contiguous()) / 2, "`is_contiguous`"),
     "channels_first_clamped": (lambda self, x: channels_first(x, self.weight).clamp(-6e4, 6e4), "`clamp`"),
     "channels_first_scaled": (lambda self, x: channels_first(x, self.weight) * 1.0001, NO_MATCH),
+    "detached_in_eval": (lambda self, x: rms(x if self.training else x.detach()) * self.weight, "training mode"),
+    "detached_at_one_rank": (lambda self, x: rms(x.data if x.dim() == 5 else x) * self.weight, "gradients"),
+    "copied_out_of_the_graph": (lambda self, x: rms(x) * torch.tensor(self.weight), "gradients"),
+    "without_gradients": (torch.no_grad()(lambda self, x: rms(x) * self.weight), "does not follow"),
+    "other_without_gradients": (lambda self, x: halved_if(not torch.is_grad_enabled(), self, x), "is_grad_enabled"),
+    "other_when_frozen": (lambda self, x: halved_if(not self.weight.requires_grad, self, x), "`requires_grad`"),
+    "other_on_a_gpu": (lambda self, x: halved_if(x.is_cuda, self, x), "`is_cuda`"),
+    "other_by_device_type": (lambda self, x: halved_if(x.device.type != "cpu", self, x), "the device"),
+    "other_when_distributed": (lambda self, x: halved_if(torch.distributed.is_initialized(), self, x), "distributed"),
+    "other_when_long": (lambda self, x: halved_if(x.shape[-2] > 4096, self, x), "shape"),
+    "other_at_one_length": (lambda self, x: halved_if(x.size(0) == 77, self, x), "shape"),
+    "other_at_some_lengths": (lambda self, x: halved_if(x.shape[0] in {77, 197}, self, x), "hash"),
+    "other_when_large": (lambda self, x: halved_if(x.numel() // 2**30, self, x), "do not divide"),
+    "other_by_len": (lambda self, x: halved_if(len(x) > 4096, self, x), "`__len__`"),
+    "other_by_a_mean_s_size": (lambda self, x: halved_if(x.mean(-1).shape[-1] > 4096, self, x), "shape"),
+    "scaled_by_log_length": (lambda self, x: rms(x) * self.weight * max(1, math.log(x.shape[0], 4096)), "shape"),
+    "truncated": (lambda self, x: (rms(x) * self.weight)[:4096], "`slice`"),
+    "reads_values": (lambda self, x: halved_if(self.weight.tolist()[0] > 1e6, self, x), "`tolist`"),
+    "other_next_century": (lambda self, x: halved_if(time.time() > 5e9, self, x), "`time`"),
+    "other_by_environment": (lambda self, x: halved_if("HALVE" in os.environ, self, x), "`environ`"),
+    "catches_the_refusal": (clamped_if_possible, "`clamp`"),
+    "reads_a_global_object": (lambda self, x: rms(x, CONFIG.eps) * self.weight, "`CONFIG`"),
+    "reads_a_global_tensor": (lambda self, x: rms(x) * self.weight * GAIN, "`GAIN`"),
+    "logs_to_a_global": (lambda self, x: SEEN.append(1) or rms(x) * self.weight, "changes `SEEN`"),
     "reads_an_object": (lambda self, x: rms(x, self.config.eps) * self.weight, "`config`"),
 }
 

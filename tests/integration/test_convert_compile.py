@@ -6,7 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from convert_cases import GemmaStyle, MambaStyle, PerHeadNorm, PermutingNorm, ReducingNorm, converted_pair, reloaded
+from convert_cases import (
+    GemmaStyle,
+    MambaStyle,
+    PerHeadNorm,
+    PermutingNorm,
+    ReducingNorm,
+    converted_pair,
+    reloaded,
+    rms,
+)
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from stack_cases import WIDTH, LlamaStyle, assert_near, with_gradients
 from torch import nn
@@ -23,6 +32,16 @@ either_way = pytest.mark.parametrize("kernels", [False, True], ids=["own_forward
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch._dynamo.reset()
+
+
+GAIN = 1
+
+
+class ReadsAGlobal(LlamaStyle):
+    gain = 1
+
+    def forward(self, x):
+        return self.weight * rms(x) * GAIN * self.gain
 
 
 class EveryLayout(nn.Module):
@@ -172,6 +191,51 @@ def test_a_patch_reaches_a_compiled_model(monkeypatch, kernels):
     monkeypatch.setattr(GemmaStyle, "_norm", lambda self, x: x)
     x = torch.randn(3, WIDTH)
     assert_near([torch.compile(converted, backend="eager", fullgraph=True)(x)], [original(x)])
+
+
+@either_way
+@pytest.mark.parametrize("cause", ["global", "setting"])
+def test_a_change_after_compiling_does_what_it_does_to_the_original(native, monkeypatch, kernels, cause):
+    pair = converted_pair(nn.Sequential(ReadsAGlobal(WIDTH)).to(native.device), kernels_under_compile=kernels)
+    compiled = [torch.compile(model, backend="aot_eager", fullgraph=True) for model in pair]
+    x = torch.randn(3, WIDTH, device=native.device)
+    assert_near(*([model(x)] for model in compiled))
+    if cause == "global":
+        monkeypatch.setitem(globals(), "GAIN", 2)
+    else:
+        pair[0][0].gain = pair[1][0].gain = 2
+    assert_near(*([model(x)] for model in compiled))
+    assert native.calls == kernels
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_kernels_take_the_place_of_a_norm_s_ops_in_every_graph(strict):
+    converted = converted_pair(nn.Sequential(GemmaStyle()), kernels_under_compile=True)[0]
+    x = torch.randn(3, WIDTH)
+    program = torch.export.export(converted, (x,), strict=strict)
+    for code in (program.graph_module.code, compiled_graphs(converted, lambda model: model(x))[0]):
+        assert "fused_norm" in code and "rsqrt" not in code
+
+
+def test_a_forward_that_builds_a_module_is_converted_after_the_compiler_has_run():
+    class BuildsItsActivation(LlamaStyle):  # as ACT2FN does in transformers
+        def forward(self, x, gate):
+            return super().forward(x) * nn.SiLU()(gate)
+
+    torch.compile(nn.Tanh(), backend="eager")(torch.ones(1))
+    assert fused_norm.convert(BuildsItsActivation(WIDTH)).converted == [""]
+
+
+@pytest.mark.parametrize("part", ["forward", "_norm"])
+def test_code_that_is_compiled_already_is_left_alone_and_still_compiles(part):
+    def forward(self, x):
+        return self._norm(x) * self.factor
+
+    methods = {"forward": forward, "_norm": lambda self, x: rms(x)}
+    methods[part] = torch.compile(methods[part], fullgraph=True, backend="aot_eager")
+    norm, x = type("CompiledNorm", (GemmaStyle,), methods)(), torch.randn(3, WIDTH)
+    assert "does not follow" in fused_norm.convert(norm).skipped[""]
+    assert_near([norm(x)], [rms(x)])
 
 
 class Checkpointed(nn.Module):

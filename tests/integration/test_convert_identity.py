@@ -3,11 +3,16 @@
 import contextlib
 import copy
 import functools
+import gc
 import io
 import os
 import pickle
+import random
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -17,6 +22,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import fused_norm
+from fused_norm._convert import _trials
 
 
 def two_norms():
@@ -73,13 +79,55 @@ def test_a_second_call_changes_nothing():
     ],
     ids=["plain", "inference_mode", "meta_device", "autocast", "fake_tensors"],
 )
-def test_the_caller_s_state_neither_matters_nor_changes(block, context):
+def test_the_caller_s_state_neither_matters_nor_changes(block, context, monkeypatch):
     model, random_state = nn.LayerNorm(WIDTH), torch.get_rng_state()
+    monkeypatch.setattr(_trials, "known_recipes", {})
     with context():
-        fused_norm.convert(model, kernels_under_compile=True)  # as the block was
-    assert model._fused_norm_recipe == block.converted[0]._fused_norm_recipe
+        fused_norm.convert(model)
+    ours, usual = model._fused_norm_recipe, block.converted[0]._fused_norm_recipe
+    assert ours.forms is not usual.forms
+    assert (ours.formula, ours.layout, ours.forms) == (usual.formula, usual.layout, usual.forms)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not torch.is_autocast_enabled("cuda") and not torch.is_autocast_enabled("cpu")
+
+
+def test_another_thread_s_random_numbers_neither_matter_nor_repeat(monkeypatch):
+    monkeypatch.setattr(_trials, "known_recipes", {})
+    drawn, done = [], threading.Event()
+
+    def draw():
+        while not done.wait(1e-4):
+            drawn.append(random.random())
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(draw)
+        try:
+            report = fused_norm.convert(LlamaStyle(WIDTH))
+        finally:
+            done.set()
+    assert report.converted == [""] and len(set(drawn)) == len(drawn) > 1
+
+
+def test_the_finalizers_of_other_objects_are_not_taken_for_part_of_a_forward(monkeypatch):
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            if len(times) < 1000:  # so that nearly every collection has one to run
+                times.append(time.time())
+                Garbage()
+
+    monkeypatch.setattr(_trials, "known_recipes", {})
+    times, thresholds = [], gc.get_threshold()
+    Garbage()
+    gc.set_threshold(5, 10**6, 10**6)
+    try:
+        assert fused_norm.convert(LlamaStyle(WIDTH)).converted == [""]
+    finally:
+        gc.set_threshold(*thresholds)
+        times += [0] * 1000
+    assert gc.isenabled() and times[0] > 0
 
 
 def test_a_16_bit_model_on_meta_is_converted_and_then_loaded(cuda):
@@ -165,8 +213,8 @@ def test_a_pickle_names_one_thing_of_ours_and_holds_plain_data(block):
             named.add(f"{module}.{name}")
             return super().find_class(module, name)
 
-    Recording(io.BytesIO(pickle.dumps(block.converted[0]._fused_norm_recipe))).load()
-    assert named == set()
+    saved = Recording(io.BytesIO(pickle.dumps(block.converted[0]._fused_norm_recipe))).load()
+    assert saved == {"kernels_under_compile": True} and named == {"builtins.dict"}
     Recording(io.BytesIO(pickle.dumps(block.converted))).load()
     assert {name for name in named if name.startswith("fused_norm")} == {"fused_norm._convert._converted.blank"}
 
@@ -193,3 +241,20 @@ def test_a_pickle_of_the_first_release_still_runs(cuda):
     x = torch.randn(3, WIDTH, device=cuda.device, dtype=torch.bfloat16)
     assert (norm(x) == original(x)).float().mean() > 0.97
     assert cuda.calls == 1
+
+
+def test_a_recipe_in_a_pickle_is_not_trusted(native):
+    """The class or its globals may have changed since it was written."""
+    original = randomized(LlamaStyle(WIDTH)).to(native.device)
+    norm = pickle.loads(b"cfused_norm._convert._converted\nblank\n(cstack_cases\nLlamaStyle\ntR.")
+    norm.__setstate__({**vars(original), "_fused_norm_recipe": {**FIRST_RECIPE, "zero_centered": True}})
+    x = torch.randn(3, WIDTH, device=native.device)
+    assert_near([norm(x)], [original(x)])
+    assert native.calls == 1
+
+
+def test_equal_norms_in_pickles_share_one_trial(monkeypatch):
+    model = nn.Sequential(*(LlamaStyle(WIDTH) for _ in range(3)))
+    fused_norm.convert(model)
+    monkeypatch.setattr(_trials, "known_recipes", {})
+    assert len({id(norm._fused_norm_recipe.forms) for norm in (*pickled(model), *pickled(model))}) == 1

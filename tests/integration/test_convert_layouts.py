@@ -1,5 +1,6 @@
 """A converted norm gives the strides of the original, and makes no copy that the kernels can do without."""
 
+import functools
 import itertools
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from convert_cases import GemmaStyle, PermutingNorm, ReducingNorm, converted_pair, reloaded, strides
 from stack_cases import WIDTH, LlamaStyle, assert_near, with_gradients
 from torch import nn
+from torch.utils import checkpoint
 
 import fused_norm
 from fused_norm.compat.colossalai import FusedLayerNorm
@@ -82,6 +84,22 @@ def test_a_permuted_and_broadcast_input_is_left_to_the_original():
     x = torch.randn(WIDTH, 1, 2).permute(2, 1, 0).expand(2, 4, WIDTH)
     with pytest.warns(RuntimeWarning, match="broadcast"):
         assert converted(x).stride() == original(x).stride()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="needs selective checkpointing")
+def test_selective_checkpointing_may_keep_every_result(native):
+    """It raises if a result that it has kept is written to."""
+    context = functools.partial(
+        checkpoint.create_selective_checkpoint_contexts, lambda *_, **__: checkpoint.CheckpointPolicy.MUST_SAVE
+    )
+    x = torch.randn(2, WIDTH, 5, device=native.device, requires_grad=True)
+
+    def step(norm):
+        output = checkpoint.checkpoint(lambda x: norm(x.mT).sin(), x, use_reentrant=False, context_fn=context)
+        return with_gradients([output], [x, norm.weight])
+
+    assert_near(*map(step, converted_pair(LlamaStyle(WIDTH).to(native.device))))
+    assert native.calls == 2
 
 
 class ContiguousNorm(PermutingNorm):

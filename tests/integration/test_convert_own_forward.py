@@ -45,7 +45,11 @@ PATCHES = {
     "class_setting": (GemmaStyle, GemmaStyle, "offset", 0.0),
     "base_class": (permuting_norm, nn.LayerNorm, "forward", doubled(nn.LayerNorm.forward)),
     "torch_function": (permuting_norm, F, "layer_norm", doubled(F.layer_norm)),
+    "under_a_torch_function": (permuting_norm, torch, "layer_norm", doubled(torch.layer_norm)),
+    "torch_op": (GemmaStyle, torch, "rsqrt", doubled(torch.rsqrt)),
+    "tensor_method": (GemmaStyle, torch.Tensor, "type_as", doubled(torch.Tensor.type_as)),
 }
+STILL_NORMS = ("property", "class_setting")  # which a pickle that is loaded meanwhile follows on the kernels
 
 
 @pytest.mark.parametrize("name", PATCHES)
@@ -57,11 +61,15 @@ def test_a_patch_takes_effect_for_as_long_as_it_lasts(native, monkeypatch, name)
     with monkeypatch.context() as patch:
         patch.setattr(owner, attribute, value)
         assert_own_forward(converted, original, x, f"`{attribute}`")
-        for made_meanwhile in (copy.deepcopy(converted), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
-            assert_own_forward(made_meanwhile, original, x, "`convert`")
-    assert native.calls == 0
+        assert_own_forward(copy.deepcopy(converted), original, x, f"`{attribute}`")
+        loaded, is_still_a_norm = torch.load(io.BytesIO(file.getvalue()), weights_only=False), name in STILL_NORMS
+        if is_still_a_norm:
+            assert_near([loaded(x)], [original(x)])
+        else:
+            assert_own_forward(loaded, original, x, "unpickled")
+    assert native.calls == is_still_a_norm
     assert_near([converted(x)], [original(x)])
-    assert native.calls == 1
+    assert native.calls == is_still_a_norm + 1
 
 
 def test_a_patch_of_one_instance_takes_effect():
@@ -163,6 +171,25 @@ def test_forward_mode_and_nested_tensors_are_named():
         assert_own_forward(*pair, forward_ad.make_dual(x, x), "forward-mode")
     with pytest.warns(RuntimeWarning, match="nested tensor"):
         pair[0](torch.nested.nested_tensor([x, x[:2]]))
+
+
+class KnowsOnlyTorchsOps(torch.Tensor):
+    @staticmethod
+    def __new__(cls, values):
+        return torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype)
+
+    def __init__(self, values):
+        self.values = values
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        assert op.namespace == "aten"
+        return op(*(value.values if isinstance(value, cls) else value for value in args), **(kwargs or {}))
+
+
+def test_a_subclass_with_its_own_ops_gets_the_ops_that_it_knows():
+    x = KnowsOnlyTorchsOps(torch.randn(3, WIDTH))
+    assert_own_forward(*converted_pair(LlamaStyle(WIDTH)), x, "subclass")
 
 
 def test_the_report_tells_a_dtype_that_raises_from_another_rounding():

@@ -1,5 +1,6 @@
 """`convert` after a model has been sharded, when its parameters no longer show their shape."""
 
+import contextlib
 import copy
 import importlib.util
 import itertools
@@ -10,7 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from convert_cases import MambaStyle, PermutingNorm, QwenNextStyle, ReducingNorm, rms
+import torch.distributed as dist
+from convert_cases import MambaStyle, PermutingNorm, QwenNextStyle, ReducingNorm, converted_pair, rms
 from stack_cases import LOOPBACK, WIDTH, LlamaStyle, assert_near, randomized
 from torch import nn
 
@@ -76,6 +78,55 @@ def test_a_weight_for_each_head_is_never_taken_for_one_row():
 
 def test_the_report_says_when_sharding_hid_the_shape():
     assert "sharding hides" in convert_while_empty(ReducingNorm(), False).skipped[""]
+
+
+@pytest.fixture
+def mesh(tmp_path, monkeypatch):
+    if not dist.is_available():
+        pytest.skip("needs torch.distributed")
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    yield dist.device_mesh.init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+# The dimension along which the input, the gate and the weight are sharded. The weight may be whole, and each plain.
+PLAIN, WHOLE = "plain", "whole"
+TENSOR_PARALLEL = {
+    "rows": ((1, 1, WHOLE), None),
+    "plain_weight": ((1, 1, PLAIN), "not all DTensors"),
+    "plain_gate": ((WHOLE, PLAIN, WHOLE), "not all DTensors"),
+    "plain_rows": ((PLAIN, PLAIN, WHOLE), "not all DTensors"),
+    "width": ((2, 2, 0), "sharded along the dimensions that it normalizes"),
+    "other_gate": ((1, 0, WHOLE), "its gate is sharded"),
+    "sharded_weight": ((WHOLE, WHOLE, 0), "its parameters are sharded"),
+}
+
+
+@pytest.mark.parametrize("name", TENSOR_PARALLEL)
+@pytest.mark.parametrize("native", ["cpu"], indirect=True)
+@torch.no_grad()
+def test_a_tensor_parallel_norm_keeps_its_values_and_placements(native, mesh, name):
+    from torch.distributed._tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed._tensor.experimental import implicit_replication
+
+    def placed(tensor, dim):
+        return (
+            tensor if dim == PLAIN else distribute_tensor(tensor, mesh, [Replicate() if dim == WHOLE else Shard(dim)])
+        )
+
+    if name == "width" and torch.__version__ < "2.6":
+        pytest.skip("the original's mean needs an average, which gloo lacks")
+    dims, reason = TENSOR_PARALLEL[name]
+    pair = converted_pair(QwenNextStyle(WIDTH))
+    for norm in pair:
+        norm.weight = nn.Parameter(placed(norm.weight.data, dims[2]))
+    inputs = [placed(torch.randn(2, 3, WIDTH), dim) for dim in dims[:2]]
+    with implicit_replication(), pytest.warns(RuntimeWarning, match=reason) if reason else contextlib.nullcontext():
+        ours, theirs = (norm(*inputs) for norm in pair)
+    assert ours.placements == (theirs if reason else inputs[0]).placements and native.calls == (reason is None)
+    assert_near([ours.full_tensor()], [theirs.full_tensor()])
 
 
 def run_ranks(case, world_size, folder, **variables):

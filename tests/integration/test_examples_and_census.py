@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -54,12 +55,15 @@ def test_the_census_notices_a_wrong_gate_group_or_rounding():
     is_unchanged = runpy.run_path(str(ROOT / "scripts" / "convert_census.py"))["is_unchanged"]
     converted, original = converted_pair(MambaStyle())
     assert is_unchanged(original, converted)
-    forms = converted._fused_norm_recipe["forms"]
-    other_rounding = {"forms": {**forms, "bf16 bf16 fp32": ("bf16", "once")}}
-    for change in ({"activation": "sigmoid"}, {"gate_first": False}, {"group_size": 20}, other_rounding):
+    recipe = converted._fused_norm_recipe
+    changes = ({"activation": "sigmoid"}, {"gate_first": False}, {"group_size": 20})
+    recipes = [replace(recipe, formula=replace(recipe.formula, **change)) for change in changes]
+    mix = (torch.bfloat16, torch.bfloat16, torch.float32, None, None)
+    recipes.append(replace(recipe, forms={**recipe.forms, mix: recipe.forms[mix]._replace(rounding="once")}))
+    for other in recipes:
         wrong = copy.deepcopy(converted)
-        wrong._fused_norm_recipe.update(change)
-        assert not is_unchanged(original, wrong), change
+        wrong._fused_norm_recipe = other
+        assert not is_unchanged(original, wrong), other.formula
 
 
 def test_census_of_transformers():

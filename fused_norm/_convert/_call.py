@@ -1,0 +1,141 @@
+"""Makes a call by a recipe. Each check gives None, or the reason to run the module's own forward."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core import torch_private
+from .._core.arguments import is_number
+from .._core.devices import has_kernels
+from .._core.options import FLOAT32_EPS
+from .._routing.route import uses_torch_ops
+from ..functional import gated_layer_norm, gated_rms_norm, layer_norm, rms_norm
+from . import _layout
+from ._recipe import Formula, Mix, Recipe, compute
+
+_CUDA_HAS_KERNELS = has_kernels(torch.device("cuda"))
+_PLAIN_TYPES = (Tensor, nn.Parameter, type(None))
+
+
+def _mix(input: Tensor, parameter: Tensor | None, gate: Tensor | None) -> Mix:
+    parameter_dtype = torch.float32 if parameter is None else parameter.dtype
+    gate_dtype = None if gate is None else gate.dtype
+    if torch_private.any_autocast():
+        kind = "cuda" if input.is_cuda else "cpu"
+        if torch.is_autocast_enabled(kind):
+            return input.dtype, parameter_dtype, gate_dtype, kind, torch.get_autocast_dtype(kind)
+    return input.dtype, parameter_dtype, gate_dtype, None, None
+
+
+def _unsuitable_input(formula: Formula, input: Any, gate: Any) -> str | None:
+    if not isinstance(input, Tensor):
+        return "its input is not a tensor"
+    if input.is_nested:
+        return "its input is a nested tensor"
+    if not (input.is_cpu or (input.is_cuda and _CUDA_HAS_KERNELS)):
+        return f"there are no kernels for its input's device, {input.device}"
+    if uses_torch_ops({"input": input}):  # its own are as good as the reference's, and ONNX has a single op for torch's
+        return "forward-mode AD and functionalization need plain torch ops"
+    # With dynamic shapes, torch 2.4 compiles `in` wrongly.
+    if len(formula.ranks) > 0 and all(input.dim() != rank for rank in formula.ranks):
+        return f"it was not found to be a norm for an input of {input.dim()} dimensions"
+    if gate is None and formula.activation is not None and not formula.gate_is_optional:
+        return "it was not found to be a norm without a gate"
+    if gate is not None and (not isinstance(gate, Tensor) or gate.is_nested or gate.shape != input.shape):
+        return "its gate is not a tensor of its input's shape"
+    return None
+
+
+def _unsuitable_parameters(formula: Formula, weight: Any, bias: Any) -> str | None:
+    for name, parameter in ((formula.weight, weight), (formula.bias, bias)):
+        if name is None:
+            continue
+        if not isinstance(parameter, Tensor):
+            return f"its `{name}` is no longer a tensor"
+        if parameter.dim() != 1 if formula.parameter_shape is None else parameter.shape != formula.parameter_shape:
+            return f"its parameters have shape {tuple(parameter.shape)}, which `convert` did not try"
+    if weight is not None and bias is not None and (bias.dtype != weight.dtype or bias.shape != weight.shape):
+        return "its parameters differ in dtype or shape"
+    return None
+
+
+def _unsuitable_subclasses(rows: Any, row_dims: int, gate: Any, weight: Any, bias: Any) -> str | None:
+    """The functions refuse a mix of DTensors and others, and gather what the model expects to stay sharded."""
+    tensors = [tensor for tensor in (rows, gate, weight, bias) if tensor is not None]
+    if any(torch_private.may_refuse_our_ops(tensor) for tensor in tensors):
+        return "one of its tensors is of a subclass that has its own ops"
+    if not any(hasattr(tensor, "placements") for tensor in tensors):
+        return None
+    if not all(hasattr(tensor, "placements") and tensor.device_mesh == rows.device_mesh for tensor in tensors):
+        return "its input, gate and parameters are not all DTensors on one mesh"
+    for place in rows.placements:
+        if not (place.is_replicate() or (place.is_shard() and place.dim % rows.dim() < rows.dim() - row_dims)):
+            return "its input is a partial sum, or sharded along the dimensions that it normalizes"
+    if gate is not None and gate.placements != rows.placements:
+        return "its gate is sharded otherwise than its input"
+    if not all(place.is_replicate() for tensor in (weight, bias) if tensor is not None for place in tensor.placements):
+        return "its parameters are sharded"
+    return None
+
+
+def _input_and_gate(recipe: Recipe, args: tuple, kwargs: dict[str, Any]) -> tuple | None:
+    count, names = len(args) + len(kwargs), recipe.arguments
+    if kwargs:
+        args += tuple([kwargs[name] for name in names[len(args) : count] if name in kwargs])
+    if len(args) != count or not (count == len(names) or (count == 1 and recipe.gate_defaults_to_none)):
+        return None
+    return args if count == 2 else (args[0], None)
+
+
+def follow(recipe: Recipe, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Tensor | str:
+    """Returns the output or, for a call unlike those that were tried, the reason to run the module's own forward."""
+    arguments, reason = _input_and_gate(recipe, args, kwargs), recipe.reads.change(module)
+    if reason is not None or arguments is None:
+        return reason or "it was given other arguments than `convert` tried"
+    (input, gate), formula, layout = arguments, recipe.formula, recipe.layout
+    weight = None if formula.weight is None else getattr(module, formula.weight, None)
+    bias = None if formula.bias is None else getattr(module, formula.bias, None)
+    reason = _unsuitable_input(formula, input, gate) or _unsuitable_parameters(formula, weight, bias)
+    if reason is not None:
+        return reason
+
+    eps = formula.eps if formula.eps_attribute is None else getattr(module, formula.eps_attribute, None)
+    if eps is None and formula.eps == FLOAT32_EPS:
+        eps = FLOAT32_EPS
+    if eps is None or not (is_number(eps) and eps >= 0):  # torch.compile takes a numpy scalar for an array
+        return "its eps is not a number of at least 0"
+    parameter = bias if weight is None else weight
+    form = recipe.form(_mix(input, parameter, gate))
+    if isinstance(form, str):
+        return form
+
+    rows, shape = input, formula.shape
+    if formula.channels_first:
+        rows = input.movedim(1, -1)
+        weight = None if weight is None else weight.flatten()
+        bias = None if bias is None else bias.flatten()
+    if shape is None:
+        shape = tuple(rows.shape[-1:] if parameter is None else parameter.shape)
+        if len(shape) == 0 or not _layout.is_certain(shape[-1] > 0):
+            return "its input's rows are empty"
+        if formula.group_size is not None and shape[-1] % formula.group_size != 0:
+            return f"its input's rows are not whole groups of {formula.group_size}"
+    if rows.shape[-len(shape) :] != shape:
+        return f"its input's rows do not have shape {shape}"
+    is_plain = type(rows) is Tensor and type(gate) in _PLAIN_TYPES and type(weight) in _PLAIN_TYPES
+    if not (is_plain and type(bias) in _PLAIN_TYPES):
+        reason = _unsuitable_subclasses(rows, len(shape), gate, weight, bias)
+        if reason is not None:
+            return reason
+
+    if gate is None:
+        function: Callable[..., Tensor] = layer_norm if formula.subtract_mean else rms_norm
+    else:
+        function = gated_layer_norm if formula.subtract_mean else gated_rms_norm
+    if not formula.channels_first and _layout.is_known_contiguous(_layout.leader(rows, gate, layout)):
+        return compute(function, formula, form, shape, weight, bias, eps, rows, gate)
+    norm = functools.partial(compute, function, formula, form, shape, weight, bias, eps)
+    return _layout.normalize(norm, rows, gate, len(shape), formula, layout)

@@ -1,0 +1,37 @@
+"""What a trial has seen of a forward, and the ways in which it gives up."""
+
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NoReturn
+
+ALREADY_FUSED = "it already runs on fused_norm"
+
+
+class NotConvertible(Exception):
+    """Why a module is left alone."""
+
+
+class NotANorm(NotConvertible):
+    """The same, for a module that has shown no sign of being a norm."""
+
+
+class WrongInput(NotConvertible):
+    """The forward raised or returned something else, perhaps only because it expects an input of another shape."""
+
+
+@dataclass
+class Record:
+    """Of one run."""
+
+    ops: set[str] = field(default_factory=set)
+    constants: set[float] = field(default_factory=set)  # that were given to ops
+    reduced_widths: set[int] = field(default_factory=set)  # how many elements went into each result of a reduction
+    queries: set[str] = field(default_factory=set)  # what it asked of a tensor, such as "dtype"
+    attributes: set[str] = field(default_factory=set)  # that it looked for on the module, whether they exist or not
+    code: dict[CodeType, dict[str, Any]] = field(default_factory=dict)  # the Python code that ran, with its globals
+    refusal: str | None = None
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Stops the forward. The reason is kept, since the forward may catch the exception."""
+        self.refusal = self.refusal or reason
+        raise NotConvertible(reason)
