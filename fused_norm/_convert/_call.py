@@ -107,7 +107,10 @@ def follow(recipe: Recipe, module: nn.Module, args: tuple, kwargs: dict[str, Any
         eps = FLOAT32_EPS
     if eps is None or not (is_number(eps) and eps >= 0):  # torch.compile takes a numpy scalar for an array
         return "its eps is not a number of at least 0"
-    parameter = bias if weight is None else weight
+    parameter, device = bias if weight is None else weight, input.device
+    for tensor in (weight, bias, gate):
+        if tensor is not None and tensor.device != device:  # its own forward may move them
+            return "its input, gate and parameters are not all on one device"
     form = recipe.form(_mix(input, parameter, gate))
     if isinstance(form, str):
         return form

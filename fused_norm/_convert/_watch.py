@@ -68,6 +68,19 @@ class Calls(TorchFunctionMode):
             return size if set(size) <= self._fixed_sizes else tuple(map(self._hide, size))
         return size if size in self._fixed_sizes else hide(size)
 
+    def squeezes_by_size(self, tensor: Tensor, dims: Any = None) -> bool:
+        """Whether a dimension that it keeps would go for another input, such as a batch of one."""
+        sizes = tensor.shape if dims is None else [tensor.shape[dim] for dim in ([dims] if type(dims) is int else dims)]
+        return not set(sizes) <= {1, *self._fixed_sizes}
+
+    def _check_placement(self, name: str, args: tuple, kwargs: dict[str, Any]) -> None:
+        """A move to the CPU does nothing in a trial, so no op shows it."""
+        given = (*args, *kwargs.values())
+        if name == "cpu" or (name == "type" and not isinstance(given[-1], torch.dtype)):
+            self._record.refuse("what it computes may depend on the device")
+        if name == "to" and any(isinstance(value, (str, torch.device)) for value in given):
+            self._record.queries.add("device")
+
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
         self.autocasts_both = torch.is_autocast_enabled("cuda") and torch.is_autocast_enabled("cpu")
@@ -79,6 +92,7 @@ class Calls(TorchFunctionMode):
             if width % size != 0:
                 raise ValueError("its groups do not divide the width")
             return hide(width // size)
+        self._check_placement(name, args, kwargs or {})
         needs_gradient = getattr(source, "requires_grad", False) and not name.endswith(("ones_like", "zeros_like"))
         result = function(*args, **(kwargs or {}))
         if name in _QUERIES:
@@ -129,6 +143,8 @@ class Ops(torch_private.DispatchMode):
             if args and _is_hidden(args[0]):
                 record.refuse("what it computes may depend on its input's shape")
             record.refuse(f"its forward uses `{name}`, which is no part of a LayerNorm or RMSNorm")
+        if name == "squeeze" and self._calls.squeezes_by_size(*args):
+            record.refuse("what it computes may depend on its input's shape")
         written = args[0] if op.overloadpacket.__name__.endswith("_") else kwargs.get("out")
         if written is not None and written.untyped_storage().data_ptr() in self._protected:
             record.refuse("its forward overwrites its input or parameters")

@@ -209,6 +209,7 @@ def test_a_setting_that_is_read_from_the_type(native, change):
 BY_SIZES = {
     "flattened": lambda self, x: rms(x.reshape(-1, x.size(-1))).view(x.shape),
     "unpacked": lambda self, x: rms(x.reshape(x.shape[0] * 1, -1, WIDTH)).reshape(*x.shape[:-1], WIDTH),
+    "squeezed": lambda self, x: rms(x.unsqueeze(0)).squeeze(0),
     "any_width": lambda self, x: F.layer_norm(x, x.shape[-1:]),
     "divided_by_the_width": lambda self, x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) / x.shape[-1] + 1e-6),
 }
@@ -221,6 +222,11 @@ def test_sizes_may_be_passed_to_ops(native, name):
     x = torch.randn(7, 11, WIDTH)
     assert_near(*([norm(x)] for norm in pair))
     assert native.calls == 1
+
+
+def test_a_forward_may_bring_its_tensors_to_one_device():
+    converted, _ = converted_pair(weighted(lambda self, x: rms(x.to(self.weight.device))))
+    assert converted.to("meta")(torch.randn(3, WIDTH)).is_meta
 
 
 def test_a_forward_that_sees_the_rank_keeps_to_the_ranks_that_were_tried():
