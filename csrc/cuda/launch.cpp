@@ -45,12 +45,16 @@ Kernel find_kernel(const ForwardArgs& args, Needs needs) {
   if (args.output.dtype == DType::kFloat8) return fp8_forward_kernel(args, needs);
   const auto lean = args.residual_out.data ? add_forward_kernel : plain_forward_kernel;
   // The gated instances come last: they would take a plain call too, and load a second operand that it lacks.
-  return first_kernel(args, needs, {lean, general_forward_kernel, modulated_forward_kernel, gated_forward_kernel});
+  return first_kernel(
+      args, needs,
+      {lean, dropout_forward_kernel, general_forward_kernel, modulated_forward_kernel, gated_forward_kernel});
 }
 
 Kernel find_kernel(const BackwardArgs& args, Needs needs) {
-  if (is_fused(args)) return fused_backward_kernel(args, needs);
-  return first_kernel(args, needs, {lean_backward_kernel, general_backward_kernel, varying_backward_kernel});
+  if (is_fused(args)) return first_kernel(args, needs, {joined_backward_kernel, fused_backward_kernel});
+  return first_kernel(args, needs,
+                      {joined_backward_kernel, lean_backward_kernel, dropout_backward_kernel,
+                       from_output_backward_kernel, general_backward_kernel, varying_backward_kernel});
 }
 
 // The forward or the backward kernel, planned for one call.
@@ -62,11 +66,14 @@ class RowKernel {
             const Device& device, const Tuning& tuning)
       : device_(device), tuning_(tuning), tensors_(tensors), rows_(args.rows), plan_(plan) {
     const auto is_simple = [&](const Rows* rows) { return plan.layout.segments.are_simple_in(*rows); };
-    const bool simple_rows = rows_ <= INT32_MAX && std::all_of(tensors.begin(), tensors.end(), is_simple);
     const int tile_width = demand.block_packs * demand.pack * (demand.pads_rows ? kSwizzleBlocks : 1);
-    const bool whole_blocks =
-        tile_width && demand.block_packs <= plan.layout.subwarp_lanes && args.width % tile_width == 0;
-    const Needs needs{demand.pack, false, false, simple_rows, whole_blocks, loads_parameters};
+    const int block_lanes = std::min(plan.layout.subwarps, 2) * plan.layout.subwarp_lanes;
+    Needs needs{};
+    needs.code = device.info().code;
+    needs.pack = demand.pack;
+    needs.simple_rows = rows_ <= INT32_MAX && std::all_of(tensors.begin(), tensors.end(), is_simple);
+    needs.whole_blocks = tile_width && demand.block_packs <= block_lanes && args.width % tile_width == 0;
+    needs.loads_parameters = loads_parameters;
     if (plan_for(args, demand, needs)) return;
     plan_.geometry.cluster = false;  // a part of a card may have no room for one; separate launches give the same bits
     plan_for(args, demand, needs);
@@ -81,7 +88,7 @@ class RowKernel {
 
   // `has_dependent` says whether the call launches another kernel after these.
   template <typename Launch>
-  void launch(Launch& launch, int reductions, float* partials, bool has_dependent, uintptr_t stream) const {
+  void launch(Launch& launch, int reductions, float* partials, bool has_dependent) const {
     Layout& layout = launch.layout = plan_.layout;
     layout.cluster = plan_.geometry.cluster;
     layout.partials = partial_floats(reductions) ? partials : nullptr;
@@ -90,7 +97,7 @@ class RowKernel {
     do {
       layout.last_launch = !layout.partials || layout.finished_reductions == reductions;
       layout.has_dependent = has_dependent || !layout.last_launch;
-      device_.launch(kernel_.function, plan_.geometry, &launch, stream, tuning_);
+      device_.launch(kernel_.function, plan_.geometry, &launch, tuning_);
       ++layout.finished_reductions;
     } while (!layout.last_launch);
   }
@@ -98,12 +105,11 @@ class RowKernel {
  private:
   bool relaunches() const { return plan_.geometry.blocks_y > 1 && !plan_.geometry.cluster; }
 
-  // Returns false if the device cannot place the cluster.
-  template <typename Args>
-  bool plan_for(const Args& args, Demand demand, Needs needs) {
+  // Each returns false if the device cannot place the cluster.
+  bool plan_for(const ForwardArgs& args, Demand demand, Needs needs) {
     const DeviceInfo& info = device_.info();
     needs.relaunches = relaunches();
-    needs.one_shot = !demand.backward && takes_one_shot(plan_, args, info, tuning_);
+    needs.one_shot = takes_one_shot(plan_, args, info, tuning_);
     kernel_ = find_kernel(args, needs);
     if (!kernel_) {  // no general loop has both quantized output and parameters that vary
       needs.one_shot = true;
@@ -114,16 +120,35 @@ class RowKernel {
       plan_one_shot(plan_, rows_, demand, info, tuning_);
       return !plan_.geometry.cluster || device_.resident(kernel_.function, plan_.geometry) > 0;
     }
-    // The grid sets the order of the parameter gradients' sums. Backward takes the grid of the instance for simple
-    // rows, so that strides change no bit of those either.
-    Kernel model = kernel_;
-    if (demand.backward && !std::exchange(needs.simple_rows, true)) model = find_kernel(args, needs);
-    device_.load(kernel_.function);
     plan_.layout.stages_weight = kernel_.stages_weight && try_to_stage(args.weight, plan_, demand, info);
-    plan_block(plan_, rows_, device_.load(model.function), demand, info, tuning_);
-    const int resident = device_.resident(model.function, plan_.geometry);
-    if (resident > 0) plan_grid(plan_, args, demand.backward, resident, tuning_);
+    const int resident = plan_loop(plan_, kernel_, demand);
+    if (resident > 0) plan_grid(plan_, args, false, resident, tuning_);
     return resident > 0;
+  }
+
+  // The grid sets the order of the parameter gradients' sums. So it is always that of `model`, the instance for simple
+  // rows, and strides change no bit of those either.
+  bool plan_for(const BackwardArgs& args, const Demand& demand, Needs needs) {
+    std::optional<JoinedRow> joined = join_slices(plan_, demand, device_.info());
+    needs.relaunches = relaunches();
+    needs.joined_threads = joined ? plan_.geometry.threads_x : 0;
+    kernel_ = find_kernel(args, needs);
+    if (!kernel_) throw std::logic_error("fused_norm has no kernel for this call");
+    const Kernel model = std::exchange(needs.simple_rows, true) ? kernel_ : find_kernel(args, needs);
+
+    const int resident =
+        model.joins_slices ? plan_loop(joined->plan, model, joined->demand) : plan_loop(plan_, model, demand);
+    if (resident == 0) return false;
+    if (kernel_.joins_slices) plan_ = joined->plan;  // it is then the model
+    if (kernel_.function != model.function && plan_loop(plan_, kernel_, demand) == 0) return false;
+    plan_grid(plan_, args, true, resident, tuning_);
+    return true;
+  }
+
+  // Plans the block of a looping kernel, and returns how many the device holds for each slice.
+  int plan_loop(Plan& plan, const Kernel& kernel, const Demand& demand) const {
+    plan_block(plan, rows_, device_.load(kernel.function), demand, device_.info(), tuning_);
+    return device_.resident(kernel.function, plan.geometry);
   }
 
   const Device& device_;
@@ -144,7 +169,7 @@ ColumnSum column_sum(const Parameter& gradient, const Problem& problem, const Ge
   return {nullptr, static_cast<uint32_t>(columns), static_cast<uint32_t>(rows), gradient.dtype, gradient.data};
 }
 
-void finalize(const FinalizeLaunch& all, const Device& device, uintptr_t stream, const Tuning& tuning) {
+void finalize(const FinalizeLaunch& all, const Device& device, const Tuning& tuning) {
   FinalizeLaunch launch{};
   int count = 0;
   int64_t rows = 1, columns = 0;
@@ -156,7 +181,7 @@ void finalize(const FinalizeLaunch& all, const Device& device, uintptr_t stream,
   if (count == 0) return;
   const int block_rows = static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(rows, kFinalizeLoads), kFinalizeRows));
   const Geometry geometry{static_cast<int>(ceil_div<int64_t>(columns, kWarp)), count, kWarp, block_rows, 0, false};
-  device.launch(finalize_kernel(), geometry, &launch, stream, tuning);
+  device.launch(finalize_kernel(), geometry, &launch, tuning);
 }
 
 FinalizeLaunch column_sums(const BackwardArgs& args, const Geometry& backward) {
@@ -168,7 +193,7 @@ FinalizeLaunch column_sums(const BackwardArgs& args, const Geometry& backward) {
 
 int64_t run(const ForwardArgs& given, Workspace workspace, int ordinal, uintptr_t stream) {
   const Tuning tuning = current_tuning();
-  const Device device(ordinal);
+  const Device device(ordinal, stream);
   const Rows& second = given.gate.data ? given.gate : given.addend.data ? given.addend : given.residual;
   const bool parameters_vary = given.weight.varies != Varies::kNever || given.bias.varies != Varies::kNever;
   ForwardLaunch launch{given, {}, second, stages_bias(given), parameters_vary};
@@ -195,15 +220,15 @@ int64_t run(const ForwardArgs& given, Workspace workspace, int ordinal, uintptr_
   const RowKernel planned(args, tensors, plan, demand, loads_parameters, device, tuning);
   const int reductions = args.row_scales ? 2 : 1;
   if (const int64_t needed = planned.partial_floats(reductions); needed > workspace.floats) return needed;
-  planned.launch(launch, reductions, workspace.data, false, stream);
+  planned.launch(launch, reductions, workspace.data, false);
   return 0;
 }
 
 int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr_t stream) {
   const Tuning tuning = current_tuning();
-  const Device device(ordinal);
+  const Device device(ordinal, stream);
   if (given.rows == 0) {
-    finalize(column_sums(given, {}), device, stream, tuning);
+    finalize(column_sums(given, {}), device, tuning);
     return 0;
   }
   const bool needs_row_gradient = given.grad_input.data || given.grad_residual.data || given.grad_multiplier.data ||
@@ -243,15 +268,15 @@ int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr
   launch.multiplier_partials = reserve(last.sums[2]);
   if (needed > workspace.floats) return needed;
   const bool has_dependent = launch.weight_partials || launch.bias_partials || launch.multiplier_partials;
-  planned.launch(launch, reductions, workspace.data, has_dependent, stream);
-  finalize(last, device, stream, tuning);
+  planned.launch(launch, reductions, workspace.data, has_dependent);
+  finalize(last, device, tuning);
   return 0;
 }
 
 int64_t run(const RebuildArgs& args, Workspace, int ordinal, uintptr_t stream) {
   constexpr int kThreads = 256;
   const Geometry geometry{kRebuildVerdicts / kThreads, 1, kThreads, 1, 0, false};
-  Device(ordinal).launch(check_rebuild_kernel(), geometry, &args, stream, current_tuning());
+  Device(ordinal, stream).launch(check_rebuild_kernel(), geometry, &args, current_tuning());
   return 0;
 }
 

@@ -13,6 +13,7 @@ namespace fused_norm::cuda {
 constexpr int kWarp = 32;
 constexpr int kMaxThreads = 512;               // on a row; a block of that many leaves each 128 registers
 constexpr int kMaxSubwarps = 32;               // in a block whose rows have more than one each
+constexpr int kNarrowSubwarp = 8;              // the fewest lanes of a subwarp, in a row that has several
 constexpr int kMaxCluster = 8;                 // the portable limit
 constexpr int kFirstCudaWithClusters = 12010;  // 12.0 has them, but not st.async
 constexpr int kMaxDepth = 3;

@@ -67,7 +67,7 @@ int count_row_threads(int width, const Demand& demand, const Tuning& tuning) {
 
 // The rows of a block: whole warps, about `threads` in all, and fewer if SMs would otherwise have no block.
 int count_block_rows(const Plan& plan, int threads, int64_t rows, const DeviceInfo& device) {
-  if (plan.geometry.blocks_y > 1) return 1;
+  if (plan.is_sliced) return 1;
   const int unit = kWarp / plan.layout.subwarp_lanes;
   int64_t most =
       std::min<int64_t>(threads / plan.geometry.threads_x, unit * ceil_div<int64_t>(rows, device.sm_count * unit));
@@ -97,6 +97,13 @@ void size_shared(Plan& plan, const Demand& demand, const DeviceInfo& device) {
 
 bool fits(const Plan& plan, const DeviceInfo& device) {
   return static_cast<int>(plan.geometry.shared_bytes) + kStaticSharedBytes <= device.shared_per_block;
+}
+
+// With one row in a block, and one stage in its ring.
+bool could_fit(Plan plan, const Demand& demand, const DeviceInfo& device) {
+  plan.geometry.threads_y = plan.layout.depth = 1;
+  size_shared(plan, demand, device);
+  return fits(plan, device);
 }
 
 int blocks_per_sm(const Geometry& geometry, int registers, const DeviceInfo& device) {
@@ -141,6 +148,7 @@ Plan plan_row(const Problem& problem, const Demand& demand, const DeviceInfo& de
   const int threads = slices > 1 ? slice_warps * kWarp : count_row_threads(width, demand, tuning);
   plan.geometry.threads_x = threads;
   plan.geometry.blocks_y = slices;
+  plan.is_sliced = slices > 1;
   plan.geometry.cluster = slices > 1 && slices <= kMaxCluster && has_clusters(device) && tuning.clusters;
   plan.layout.slice_width = std::min(width, slice_warps * per_warp);
   plan.layout.inverse_width = 1.f / static_cast<float>(width);
@@ -150,13 +158,20 @@ Plan plan_row(const Problem& problem, const Demand& demand, const DeviceInfo& de
   return plan;
 }
 
+std::optional<JoinedRow> join_slices(const Plan& plan, const Demand& demand, const DeviceInfo& device) {
+  if (!demand.backward || plan.geometry.blocks_y != 2) return {};
+  JoinedRow joined{plan, demand};
+  joined.demand.elements *= 2;
+  joined.plan.layout.slice_width *= 2;
+  joined.plan.geometry.blocks_y = 1;
+  joined.plan.geometry.cluster = false;
+  return could_fit(joined.plan, joined.demand, device) ? std::optional(joined) : std::nullopt;
+}
+
 bool try_to_stage(const Parameter& parameter, const Plan& plan, Demand& demand, const DeviceInfo& device) {
   if (parameter.by_row()) return false;
-  Plan smallest = plan;
-  smallest.geometry.threads_y = smallest.layout.depth = 1;
   ++demand.parameters;
-  size_shared(smallest, demand, device);
-  if (fits(smallest, device)) return true;
+  if (could_fit(plan, demand, device)) return true;
   --demand.parameters;
   return false;
 }

@@ -4,6 +4,8 @@
 // the device. The number of rows, the strides and the schedule change only the instance, the rows in a block and the
 // grid: that is batch invariance.
 #pragma once
+#include <optional>
+
 #include "cuda/kernels.h"
 
 namespace fused_norm::cuda {
@@ -49,10 +51,19 @@ struct Geometry {
 struct Plan {
   Geometry geometry;
   Layout layout;
+  bool is_sliced;  // a block then has one row, even if it joins the slices
 };
 
 // The steps, in order. The first decides all that a row's bits depend on.
 Plan plan_row(const Problem& problem, const Demand& demand, const DeviceInfo& device, const Tuning& tuning);
+
+// The same for a backward block that takes both slices of a row, and so has twice the elements in each thread. Nothing
+// if the row has another number of slices, or shared memory has no room.
+struct JoinedRow {
+  Plan plan;
+  Demand demand;
+};
+std::optional<JoinedRow> join_slices(const Plan& plan, const Demand& demand, const DeviceInfo& device);
 
 // Adds `parameter` to what a looping block stages, unless it varies by row or those slices leave no room for it.
 bool try_to_stage(const Parameter& parameter, const Plan& plan, Demand& demand, const DeviceInfo& device);

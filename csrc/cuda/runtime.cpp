@@ -83,6 +83,22 @@ cudaFuncAttributes attributes_of(const void* function) {
   return attributes;
 }
 
+// Clusters cannot straddle groups of SMs, so fewer fit than their blocks would. The answer is for the stream's context,
+// which may be a green one. Where that or a MIG partition is too small, CUDA answers with 0 or with an error.
+// It is not cached, since a stream's handle does not tell its context: every context has a stream 0.
+int count_clusters(const void* function, Geometry geometry, uintptr_t stream) {
+  geometry.blocks_x = 1;
+  int count = 0;
+  const cudaError_t error =
+      cudaOccupancyMaxActiveClusters(&count, function, LaunchConfig(geometry, stream, false).get());
+  if (error == cudaErrorInvalidClusterSize) {
+    cudaGetLastError();
+    return 0;
+  }
+  check(error, "count clusters");
+  return count;
+}
+
 DeviceInfo read_info(int device) {
   DeviceInfo info{};
   info.capability = capability_of(device);
@@ -97,7 +113,7 @@ DeviceInfo read_info(int device) {
 
 }  // namespace
 
-Device::Device(int ordinal) : ordinal_(ordinal) {
+Device::Device(int ordinal, uintptr_t stream) : ordinal_(ordinal), stream_(stream) {
   check(make_current(ordinal), "select the tensor's device");
   info_ = cached(ordinal, [&] { return read_info(ordinal); });
 }
@@ -113,26 +129,19 @@ int Device::load(const void* function) const {
 }
 
 int Device::resident(const void* function, const Geometry& geometry) const {
+  if (geometry.cluster) return count_clusters(function, geometry, stream_);
   const int threads = geometry.threads_x * geometry.threads_y;
-  return cached(
-      std::tuple(function, ordinal_, threads, geometry.shared_bytes, geometry.blocks_y, geometry.cluster), [&] {
-        int count = 0;
-        if (geometry.cluster) {  // clusters cannot straddle groups of SMs, so fewer fit than their blocks would
-          Geometry one = geometry;
-          one.blocks_x = 1;
-          check(cudaOccupancyMaxActiveClusters(&count, function, LaunchConfig(one, 0, false).get()), "count clusters");
-          return count;
-        }
-        check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, function, threads, geometry.shared_bytes),
-              "count blocks");
-        return std::max(count * info_.sm_count / geometry.blocks_y, 1);
-      });
+  return cached(std::tuple(function, ordinal_, threads, geometry.shared_bytes, geometry.blocks_y), [&] {
+    int count = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, function, threads, geometry.shared_bytes),
+          "count blocks");
+    return std::max(count * info_.sm_count / geometry.blocks_y, 1);
+  });
 }
 
-void Device::launch(const void* function, const Geometry& geometry, const void* parameter, uintptr_t stream,
-                    const Tuning& tuning) const {
+void Device::launch(const void* function, const Geometry& geometry, const void* parameter, const Tuning& tuning) const {
   // Only code made for sm_90 or later waits for the kernel before it, whatever device it runs on.
-  const LaunchConfig config(geometry, stream, tuning.dependent_launch && info_.code >= 90);
+  const LaunchConfig config(geometry, stream_, tuning.dependent_launch && info_.code >= 90);
   void* parameters[] = {const_cast<void*>(parameter)};
   check(cudaLaunchKernelExC(config.get(), function, parameters), "launch a kernel");
 }

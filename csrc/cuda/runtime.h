@@ -7,23 +7,23 @@ namespace fused_norm::cuda {
 
 class Device {
  public:
-  // Makes the device current.
-  explicit Device(int ordinal);
+  // Makes the device current. Launches go to `stream`.
+  Device(int ordinal, uintptr_t stream);
 
   const DeviceInfo& info() const { return info_; }
 
   // Lets a kernel use all of a block's shared memory, and returns its registers per thread.
   int load(const void* function) const;
 
-  // How many blocks along x the device holds at once; 0 if it cannot place such a cluster.
+  // How many blocks along x the device holds at once; 0 if the stream's share of it cannot place such a cluster.
   int resident(const void* function, const Geometry& geometry) const;
 
   // A kernel with dynamic shared memory must have been loaded.
-  void launch(const void* function, const Geometry& geometry, const void* parameter, uintptr_t stream,
-              const Tuning& tuning) const;
+  void launch(const void* function, const Geometry& geometry, const void* parameter, const Tuning& tuning) const;
 
  private:
   int ordinal_;
+  uintptr_t stream_;
   DeviceInfo info_;
 };
 

@@ -59,8 +59,7 @@ FUSED_NORM_DEVICE uint32_t swizzled_block(uint32_t block) {
   return block / kSwizzleBlocks * 512 + block % kSwizzleBlocks;
 }
 
-// A lean instance has one format, Traits::kBlockFormat. It takes only widths at which a subwarp holds whole blocks, and
-// a row whole tiles of the swizzle.
+// A lean instance has one format, Traits::kBlockFormat. It takes only the widths of `Needs::whole_blocks`.
 template <typename Traits>
 class BlockStage {
   using Tile = typename Traits::Tile;
@@ -99,7 +98,7 @@ class BlockStage {
       if (format() == BlockFormat::kMxFp8) store_as<BlockFormat::kMxFp8>(y, largest, tile, row);
       if (format() == BlockFormat::kNvFp4) store_as<BlockFormat::kNvFp4>(y, largest, tile, row);
     } else {
-      store_as<Traits::kBlockFormat>(y, fold_and_share<block_width(Traits::kBlockFormat) / Tile::kPack>(largest), tile,
+      store_as<Traits::kBlockFormat>(y, fold_blocks<block_width(Traits::kBlockFormat) / Tile::kPack>(largest), tile,
                                      row);
     }
   }
@@ -175,6 +174,26 @@ class BlockStage {
       });
       return fold_and_share<kLanes, 2 * kDistance>(kept);
     }
+  }
+
+  // Likewise, where the 16 lanes of a block may be two subwarps. Those trade their maxima through a table in shared
+  // memory. The row's reduction has the barrier that comes before the table is written again.
+  template <int kLanes>
+  FUSED_NORM_DEVICE auto fold_blocks(const Maxima& largest) const {
+    if constexpr (kLanes == 2 * kNarrowSubwarp) {
+      if (layout_.subwarp_lanes == kNarrowSubwarp) {
+        Floats<1> half = fold_and_share<kNarrowSubwarp>(largest);
+        const uint32_t thread = ptx::keep_in_register(threadIdx.x), k = thread % Tile::kPacks;
+        const uint32_t own = ((threadIdx.y * Tile::kPacks + k) * blockDim.x + thread) / kNarrowSubwarp;
+        const uint32_t table = dynamic_shared() + layout_.table_offset;
+        ptx::store_shared<4>(table + own * 4, &half[0], thread % kNarrowSubwarp == k);
+        __syncthreads();
+        float other;
+        ptx::load_shared<4>(&other, table + (own ^ 1) * 4);
+        return Floats<1>{MaxMagnitude{}(half[0], other)};
+      }
+    }
+    return fold_and_share<kLanes>(largest);
   }
 
   // Likewise for blocks of `packs` in any layout, but every lane keeps all of its own. Where a block is longer than a

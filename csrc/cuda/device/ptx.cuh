@@ -16,12 +16,18 @@
 
 namespace fused_norm::cuda::ptx {
 
+constexpr int kTarget = FUSED_NORM_ARCH / 10;  // 90 for compute_90, and 0 while the host's code is compiled
 constexpr bool kHasAsyncCopies = FUSED_NORM_ARCH >= 800;
 constexpr bool kHasClusters = FUSED_NORM_ARCH >= 900 && CUDART_VERSION >= kFirstCudaWithClusters;
 
 // Hides where a value came from. nvcc would otherwise save its register by working it out again where it is used.
 FUSED_NORM_DEVICE uint32_t keep_in_register(uint32_t value) {
   asm volatile("" : "+r"(value));
+  return value;
+}
+
+FUSED_NORM_DEVICE uint64_t keep_in_register(uint64_t value) {
+  asm volatile("" : "+l"(value));
   return value;
 }
 
@@ -249,11 +255,6 @@ FUSED_NORM_DEVICE void store_shared(uint32_t to, const Word* from, int on = true
 }
 
 #undef FUSED_NORM_IF
-
-// Any number of threads may raise the same flag, and the host may read it meanwhile.
-FUSED_NORM_DEVICE void raise_flag(int32_t* flag) {
-  asm volatile("st.relaxed.sys.global.b32 [%0], %1;" ::"l"(flag), "r"(1) : "memory");
-}
 
 FUSED_NORM_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

@@ -226,4 +226,36 @@ class RowReducer {
   uint32_t write_slot_, read_slot_, count_ = 0;
 };
 
+// kTerms sums along a row, of which a block takes kSlices slices. Each slice is summed as a block of its own would sum
+// it, so joining two in one block changes no bit.
+template <int kTerms, int kSlices, typename Tile>
+class RowSums {
+  static_assert(kSlices <= 2, "more would have to be added in the order of a butterfly");
+  static constexpr int kEach = Tile::kElements / kSlices;
+
+ public:
+  // Runs `sum = add(i, sum)` over the thread's elements.
+  template <typename Accumulate>
+  FUSED_NORM_DEVICE void start(int term, Accumulate add) {
+    unrolled<kSlices>([&](int slice) {
+      sums_[slice * kTerms + term] = sum_elements<kEach>([&](int i, float sum) { return add(slice * kEach + i, sum); });
+    });
+  }
+
+  // As `RowReducer::reduce`.
+  template <typename Reducer>
+  FUSED_NORM_DEVICE bool finish(Floats<kTerms>& totals, Reducer& reducer, int64_t row) {
+    sums_ = reducer.fold_subwarp(sums_);
+    if (!reducer.template reduce<Fold<kTerms * kSlices>>(sums_, row)) return false;
+    unrolled<kTerms>([&](int term) {
+      totals[term] = sums_[term];
+      if constexpr (kSlices == 2) totals[term] = totals[term] + sums_[kTerms + term] + 0.f;  // a merge never gives -0
+    });
+    return true;
+  }
+
+ private:
+  Floats<kTerms * kSlices> sums_;
+};
+
 }  // namespace fused_norm::cuda

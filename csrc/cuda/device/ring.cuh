@@ -46,7 +46,7 @@ class Ring : public RowLoop<Traits> {
           });
         });
       } else if (T::kBits && tile.has(0)) {
-        tile.prefetch(columns_.row_start(position), rows_.dtype);
+        tile.prefetch(rows_.at(position.row), rows_.dtype);  // only general instances come here
       }
     }
 

@@ -69,11 +69,6 @@ class Columns {
     return ptx::advance(first_, position.in_segment, rows_.stride);
   }
 
-  template <typename Traits>
-  FUSED_NORM_DEVICE char* row_start(Position<Traits> position) const {
-    return Traits::kGeneral ? rows_.at(position.row) : at(position) - offset_;
-  }
-
  private:
   const Rows& rows_;
   uint32_t offset_;

@@ -2,6 +2,13 @@
 #include "cuda/kernels/backward_traits.cuh"
 
 namespace fused_norm::cuda {
+
+// RMSNorm with a bias, as AdaLN's shift is.
+template <typename Format>
+struct LeanBiasedBackward : LeanBackward<Norm::kRms, Format, Absent, Format> {
+  static constexpr bool kHasBias = true;
+};
+
 namespace {
 
 template <Norm kNorm>
@@ -19,7 +26,9 @@ Kernel choose_for(const BackwardArgs& args, Needs needs) {
                 LeanBackward<kNorm, Float, Absent, Half>,           //
                 LeanBackward<kNorm, Float, Float, Float>,           //
                 LeanBackward<kNorm, Float, Float, BFloat16>,        //
-                LeanBackward<kNorm, Float, Float, Half>>(args, needs);
+                LeanBackward<kNorm, Float, Float, Half>,            //
+                LeanBiasedBackward<BFloat16>,                       //
+                LeanBiasedBackward<Half>>(args, needs);
 }
 
 }  // namespace

@@ -13,13 +13,13 @@ template <typename Values>
 FUSED_NORM_DEVICE void rebuild_xhat(Values& y, const Values& weight, int width) {
   const float limit = 2 * width * rsqrtf(width);
   unrolled<Values::kCount>([&](int i) {
-    const float xhat = __fdividef(y[i], weight[i]), nothing = y[i] * 0.f;  // which keeps a NaN
+    const float xhat = y[i] * ptx::approximate_inverse(weight[i]), nothing = y[i] * 0.f;  // which keeps a NaN
     y[i] = fabsf(xhat) < limit ? xhat : nothing;
   });
 }
 
 template <typename Traits>
-__global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid_constant__ BackwardLaunch launch) {
+FUSED_NORM_DEVICE void backward_rows(const BackwardLaunch& launch) {
   using Tile = typename Traits::Tile;
   using Values = typename Tile::Values;
   using Index = typename Traits::Index;
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
 
   const Tile columns(args, layout);
   prefetch_parameters(args, columns);
-  RowReducer<1 + kLayer, Traits::kGeneral> reducer(args, layout, columns.slice_width());
+  RowReducer<(1 + kLayer) * Traits::kSlices, Traits::kGeneral> reducer(args, layout, columns.slice_width());
   const BackwardParameters<Traits> parameters(args);
   Ring ring(layout);
   const typename Ring::template Stream<typename Traits::Saved> saved(ring, args.saved, columns);
@@ -66,7 +66,8 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
   const auto load_statistics = [&](Position<Traits> at) {
     Statistics<kLayer> loaded{};
     ptx::load_global<4>(&loaded.rstd, reinterpret_cast<const char*>(args.rstd + at.row), at.exists);
-    if (has_mean) ptx::load_global<4>(&loaded.mean, reinterpret_cast<const char*>(args.mean + at.row), at.exists);
+    if (has_mean && Traits::kFromOutput != Stage::kAlways)
+      ptx::load_global<4>(&loaded.mean, reinterpret_cast<const char*>(args.mean + at.row), at.exists);
     return loaded;
   };
   // The input is needed last, and waits in the ring since there are no registers for it.
@@ -82,6 +83,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
     fetch_late(position);
   });
   auto upcoming = load_statistics(ring.position());
+  const DropoutMask<Tile, Traits::kDropout == Stage::kAlways> mask(args.dropout);
   parameters.stage(ring.first_row(), columns);
 
   Gradient grad_weight(args.grad_weight, launch.weight_partials), grad_bias(args.grad_bias, launch.bias_partials);
@@ -135,9 +137,9 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
     grad_weight.add(row, stored, [&](int i, float sum) { return fmaf(dx[i], xhat[i], sum); });
     if (Traits::kHasBias) grad_bias.add(row, stored, [&](int i, float sum) { return sum + dx[i]; });
     dx *= weight;
-    Floats<1 + kLayer> sums;
-    sums[0] = sum_elements<Tile::kElements>([&](int i, float sum) { return fmaf(dx[i], xhat[i], sum); });
-    if constexpr (kLayer) sums[1] = sum_elements<Tile::kElements>([&](int i, float sum) { return sum + dx[i]; });
+    RowSums<1 + kLayer, Traits::kSlices, Tile> row_sums;
+    row_sums.start(0, [&](int i, float sum) { return fmaf(dx[i], xhat[i], sum); });
+    if constexpr (kLayer) row_sums.start(1, [&](int i, float sum) { return sum + dx[i]; });
     if (adds) {
       const Values incoming = grad_residual_out.read(ring, columns);
       each([&](int i) { dx[i] = fmaf(dx[i], statistics.rstd, incoming[i]); });
@@ -149,8 +151,8 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
     if (kIsShortOfRegisters) upcoming = load_statistics(ring.position(1));
 
     if (Traits::kGeneral && !launch.needs_row_gradient) continue;
-    sums = reducer.fold_subwarp(sums);
-    if (!reducer.template reduce<Fold<1 + kLayer>>(sums, row)) continue;
+    Floats<1 + kLayer> sums;
+    if (!row_sums.finish(sums, reducer, row)) continue;
     unrolled<1 + kLayer>([&](int i) { sums[i] = sums[i] * -layout.inverse_width * statistics.rstd; });
     const float factor = adds ? 1.f : statistics.rstd;  // the addition above has applied rstd already
     each([&](int i) { dx[i] = fmaf(dx[i], factor, fmaf(xhat[i], sums[0], has_mean ? sums[kLayer] : -0.f)); });
@@ -158,7 +160,7 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
     // Take that back through what came before the norm.
     if (runs<Traits::kGradResidual>(args.grad_residual.data))
       tile.template store<typename Traits::GradResidual>(grad_residual.at(position), args.grad_residual.dtype, dx);
-    when<Traits::kDropout>(args.dropout.seed, [&] { drop_out(dx, tile, row, args.dropout); });
+    when<Traits::kDropout>(args.dropout.seed, [&] { mask.apply(dx, tile, row); });
     if (has_grad_multiplier) {
       const Values x = input.read(ring, columns);
       const auto add_term = [&](int i, float sum) { return fmaf(dx[i], x[i], sum); };
@@ -188,6 +190,14 @@ __global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid
   if (Traits::kHasBias) grad_bias.finish(columns, args.width, layout);
   if (has_grad_multiplier && has_scalar_multiplier) grad_multiplier.finish_scalar(columns);
   if (has_grad_multiplier && !has_scalar_multiplier) grad_multiplier.finish(columns, args.width, layout);
+}
+
+template <typename Traits>
+__global__ void __launch_bounds__(Traits::kLaunchBound, 1) backward(const __grid_constant__ BackwardLaunch launch) {
+  if constexpr (kIsCompiled<Traits>)
+    backward_rows<Traits>(launch);
+  else
+    __trap();
 }
 
 }  // namespace fused_norm::cuda

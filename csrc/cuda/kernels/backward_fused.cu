@@ -3,18 +3,11 @@
 
 namespace fused_norm::cuda {
 
-template <typename Format, Stage kFirst, Stage kLast>
-struct LeanGatedBackward : LeanBackward<Norm::kRms, Format, Absent, Format> {
-  using Gate = Format;
-  using Tile = cuda::Tile<8, kFusedBackwardElements>;
-  static constexpr Stage kGateFirst = kFirst, kGateLast = kLast, kGradGate = Stage::kAlways;
-};
-
-template <Norm kNorm, typename Format>
-struct LeanMultiplierBackward : LeanBackward<kNorm, Format, Format, Format> {
-  using GradResidual = Format;
+template <Norm kNorm, typename Format, typename Sum = Format>
+struct LeanMultiplierBackward : LeanBackward<kNorm, Format, Sum, Format> {
+  using GradResidual = Sum;
   using Input = Format;
-  using Tile = cuda::Tile<8, kFusedBackwardElements>;
+  using Tile = cuda::Tile<kPackOf<Format, Sum>, kFusedBackwardElements>;
   static constexpr Stage kMultiplier = Stage::kAlways, kGradResidual = Stage::kAlways;
   static constexpr Stage kGradMultiplier = Stage::kIfAsked;  // drop path has none
   static constexpr int kLaunchBound = launch_bound(96);
@@ -38,10 +31,18 @@ struct GeneralFusedBackward : GeneralBackward<Norm::kLayer, kPack> {
 };
 
 Kernel fused_backward_kernel(const BackwardArgs& args, Needs needs) {
-  const Kernel lean = choose<LeanGatedBackward<BFloat16, Stage::kAlways, Stage::kNever>,  //
-                             LeanGatedBackward<BFloat16, Stage::kNever, Stage::kAlways>,  //
-                             LeanMultiplierBackward<Norm::kLayer, BFloat16>,              //
-                             LeanMultiplierBackward<Norm::kRms, BFloat16>,                //
+  const Kernel lean = choose<LeanGatedBackward<BFloat16, BFloat16, kBeforeNorm>,     //
+                             LeanGatedBackward<BFloat16, BFloat16, kAfterNorm>,      //
+                             LeanGatedBackward<Half, Half, kBeforeNorm>,             //
+                             LeanGatedBackward<Half, Half, kAfterNorm>,              //
+                             LeanGatedBackward<Float, BFloat16, kBeforeNorm>,        //
+                             LeanGatedBackward<Float, Half, kBeforeNorm>,            //
+                             LeanMultiplierBackward<Norm::kLayer, BFloat16>,         //
+                             LeanMultiplierBackward<Norm::kLayer, Half>,             //
+                             LeanMultiplierBackward<Norm::kLayer, BFloat16, Float>,  //
+                             LeanMultiplierBackward<Norm::kLayer, Half, Float>,      //
+                             LeanMultiplierBackward<Norm::kRms, BFloat16>,           //
+                             LeanMultiplierBackward<Norm::kRms, Half>,               //
                              LeanByRowMultiplierBackward>(args, needs);
   return lean ? lean : choose_by_pack<GeneralFusedBackward>(args, needs);
 }

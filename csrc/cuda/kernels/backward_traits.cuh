@@ -8,6 +8,8 @@ namespace fused_norm::cuda {
 template <typename Traits>
 Kernel kernel_for(const BackwardArgs& args, Needs needs) {
   using Gate = typename Traits::Gate;
+  constexpr bool kJoins = Traits::kSlices > 1;
+  if (!Traits::kTargets.include(needs.code) || (kJoins && !needs.joined_threads)) return {};
   if (!allows(Traits::kMean, args.norm == Norm::kLayer) || needs.pack != Traits::Tile::kPack) return {};
   const bool has_stages =
       allows(Traits::kGradResidualOut, args.grad_residual_out.data) &&
@@ -24,9 +26,10 @@ Kernel kernel_for(const BackwardArgs& args, Needs needs) {
       has_format<typename Traits::GradInput>(args.grad_input) &&
       has_format<typename Traits::GradResidual>(args.grad_residual) && has_format<typename Traits::Input>(args.input) &&
       has_format<Gate>(args.gate) && has_format<Gate>(args.grad_gate);
-  const bool is_simple = needs.simple_rows && !needs.relaunches && !args.grad_multiplier.is_scalar;
+  const bool takes_slices = kJoins ? needs.joined_threads <= Traits::kLaunchBound : !needs.relaunches;
+  const bool is_simple = needs.simple_rows && takes_slices && !args.grad_multiplier.is_scalar;
   if (!has_stages || !has_formats || !(Traits::kGeneral || is_simple)) return {};
-  return {reinterpret_cast<const void*>(backward<Traits>), !Traits::kGeneral};
+  return {reinterpret_cast<const void*>(backward<Traits>), !Traits::kGeneral, false, kJoins};
 }
 
 // An instance for the backward of one usual call, with no branch on an option. The formats are those of forward's
@@ -43,6 +46,7 @@ struct LeanBackward : NoFusions {
   using Index = uint32_t;
   using Tile = cuda::Tile<kPackOf<InputFormat, Sum, Output>, kBackwardElements>;
   static constexpr Stage kMean = kMeanOf<kNorm>;
+  static constexpr Targets kTargets = kLeanTargets;
   static constexpr bool kGeneral = false, kHasBias = kNorm == Norm::kLayer;
   static constexpr Stage kGradResidualOut = kStageOf<Sum>, kGradInput = Stage::kAlways;
   static constexpr Stage kGradResidual = kStageOf<GradResidual>, kDropout = Stage::kNever, kFromOutput = Stage::kNever;
@@ -50,6 +54,22 @@ struct LeanBackward : NoFusions {
   static constexpr bool kFitsIn96Registers =
       Tile::kPack == 8 && (kNorm == Norm::kRms || kGradResidualOut == Stage::kNever);
   static constexpr int kLaunchBound = kFitsIn96Registers ? launch_bound(96) : kMaxThreads;
+};
+
+// With `memory_efficient`.
+template <Norm kNorm, typename Format, typename Sum>
+struct LeanFromOutputBackward : LeanBackward<kNorm, Format, Sum, Format> {
+  static constexpr Stage kFromOutput = Stage::kAlways;
+  static constexpr int kLaunchBound = std::is_same_v<Sum, Absent> ? launch_bound(96) : kMaxThreads;
+};
+
+// RMSNorm with a gate. `Format` is that of the gate and the output.
+template <typename InputFormat, typename Format, bool kFirst>
+struct LeanGatedBackward : LeanBackward<Norm::kRms, InputFormat, Absent, Format> {
+  using Gate = Format;
+  using Tile = cuda::Tile<kPackOf<InputFormat, Format>, kFusedBackwardElements>;
+  static constexpr Stage kGateFirst = kStageIf<kFirst>, kGateLast = kStageIf<!kFirst>, kGradGate = Stage::kAlways;
+  static constexpr int kLaunchBound = launch_bound(96);
 };
 
 // An instance for every dtype, stride and option of the plain and the add forms that packs of kPack allow.
@@ -65,6 +85,7 @@ struct GeneralBackward : NoFusions {
   using Index = int64_t;
   using Tile = cuda::Tile<kPack, kBackwardElements>;
   static constexpr Stage kMean = kMeanOf<kNorm>;
+  static constexpr Targets kTargets = kAllTargets;
   static constexpr bool kGeneral = true, kHasBias = true;
   static constexpr Stage kGradResidualOut = Stage::kIfAsked, kGradInput = Stage::kIfAsked;
   static constexpr Stage kGradResidual = Stage::kIfAsked, kDropout = Stage::kIfAsked, kFromOutput = Stage::kIfAsked;

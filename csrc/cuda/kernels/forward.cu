@@ -2,6 +2,14 @@
 #include "cuda/kernels/forward_traits.cuh"
 
 namespace fused_norm::cuda {
+
+// RMSNorm with a bias, as AdaLN's shift is.
+template <typename Format>
+struct LeanBiasedForward : LeanForward<Norm::kRms, Format, Absent, Format> {
+  static constexpr Stage kBias = Stage::kAlways;
+  static constexpr bool kHasOneShot = false;
+};
+
 namespace {
 
 template <Norm kNorm>
@@ -14,7 +22,9 @@ Kernel choose_for(const ForwardArgs& args, Needs needs) {
                 LeanForward<kNorm, Float, Absent, BFloat16>,         //
                 LeanForward<kNorm, Float, Absent, Half>,             //
                 LeanForward<Norm::kRms, BFloat16, Absent, BFloat16, BFloat16, Stage::kAlways>,
-                LeanForward<Norm::kRms, Half, Absent, Half, Half, Stage::kAlways>>(args, needs);
+                LeanForward<Norm::kRms, Half, Absent, Half, Half, Stage::kAlways>,  //
+                LeanBiasedForward<BFloat16>,                                        //
+                LeanBiasedForward<Half>>(args, needs);
 }
 
 }  // namespace

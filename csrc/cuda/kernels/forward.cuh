@@ -33,8 +33,7 @@ FUSED_NORM_DEVICE void normalize(Values& x, Statistics<Traits::kMean != Stage::k
 }
 
 template <typename Traits, template <typename> typename Schedule>
-__global__ void __launch_bounds__((Schedule<Traits>::kLaunchBound), 1)
-    forward(const __grid_constant__ ForwardLaunch launch) {
+FUSED_NORM_DEVICE void forward_rows(const ForwardLaunch& launch) {
   using Tile = typename Traits::Tile;
   constexpr bool kLayer = Traits::kMean != Stage::kNever;
   using Reducer = RowReducer<kLayer ? Moments::Partial::kCount : 1, Traits::kGeneral>;
@@ -53,6 +52,7 @@ __global__ void __launch_bounds__((Schedule<Traits>::kLaunchBound), 1)
   if (Traits::kGeneral && layout.has_dependent) ptx::start_dependent_kernel();
   const OutputStage<typename Traits::Output> output_stage(args);
   const BlockStage<Traits> block_stage(launch, columns);
+  const DropoutMask<Tile, Traits::kDropout == Stage::kAlways> mask(args.dropout);
   schedule.start();
   if constexpr (Traits::kBlockScaled)
     if (block_stage.has_padding() && !schedule.take_padding_rows([&](uint32_t row) { block_stage.clear_padding(row); }))
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__((Schedule<Traits>::kLaunchBound), 1)
     const Tile tile = columns.only_if(schedule.has_row());
 
     auto x = schedule.input();
-    when<Traits::kDropout>(args.dropout.seed, [&] { drop_out(x, tile, row, args.dropout); });
+    when<Traits::kDropout>(args.dropout.seed, [&] { mask.apply(x, tile, row); });
     when<Traits::kMultiplier>(args.multiplier.data, [&] { x *= schedule.multiplier(); });
     when<Traits::kResidual>(args.residual.data, [&] { x += schedule.second(); });
     // The statistics are of the rounded sum. An earlier launch must not store it: it may overwrite the residual.
@@ -102,6 +102,15 @@ __global__ void __launch_bounds__((Schedule<Traits>::kLaunchBound), 1)
     if (has_mean) save(args.mean, statistics.mean);
   } while (schedule.advance());
   reducer.finish();
+}
+
+template <typename Traits, template <typename> typename Schedule>
+__global__ void __launch_bounds__((Schedule<Traits>::kLaunchBound), 1)
+    forward(const __grid_constant__ ForwardLaunch launch) {
+  if constexpr (kIsCompiled<Traits>)
+    forward_rows<Traits, Schedule>(launch);
+  else
+    __trap();
 }
 
 }  // namespace fused_norm::cuda

@@ -10,6 +10,13 @@ struct LeanBlockForward : LeanForward<Norm::kRms, BFloat16, Sum, BFloat16> {
   static constexpr BlockFormat kBlockFormat = kFormat;
 };
 
+// Without the add there are so few bytes that a general loop would fall behind memory.
+template <Norm kNorm, typename Format>
+struct LeanFp8BlockForward : LeanForward<kNorm, Format, Absent, Format> {
+  static constexpr bool kBlockScaled = true, kHasOneShot = false;
+  static constexpr BlockFormat kBlockFormat = BlockFormat::kFp8;
+};
+
 template <int kPack>
 struct GeneralBlockForward : GeneralForward<Norm::kLayer, kPack> {
   using Index = uint32_t;
@@ -17,17 +24,18 @@ struct GeneralBlockForward : GeneralForward<Norm::kLayer, kPack> {
   static constexpr bool kBlockScaled = true;
 };
 
-template <BlockFormat kFormat>
-Kernel choose_lean(const ForwardArgs& args, Needs needs) {
-  if (!needs.whole_blocks || args.blocks.format != kFormat || args.norm_dtype != DType::kBFloat16) return {};
-  return choose<LeanBlockForward<kFormat, Absent>, LeanBlockForward<kFormat, BFloat16>>(args, needs);
-}
-
 Kernel block_scaled_forward_kernel(const ForwardArgs& args, Needs needs) {
-  for (const auto lean :
-       {choose_lean<BlockFormat::kFp8>, choose_lean<BlockFormat::kMxFp8>, choose_lean<BlockFormat::kNvFp4>})
-    if (const Kernel kernel = lean(args, needs)) return kernel;
-  return choose<GeneralBlockForward<8>, GeneralBlockForward<4>>(args, needs);
+  return choose<LeanBlockForward<BlockFormat::kFp8, Absent>,      //
+                LeanBlockForward<BlockFormat::kFp8, BFloat16>,    //
+                LeanBlockForward<BlockFormat::kMxFp8, Absent>,    //
+                LeanBlockForward<BlockFormat::kMxFp8, BFloat16>,  //
+                LeanBlockForward<BlockFormat::kNvFp4, Absent>,    //
+                LeanBlockForward<BlockFormat::kNvFp4, BFloat16>,  //
+                LeanFp8BlockForward<Norm::kRms, Half>,            //
+                LeanFp8BlockForward<Norm::kLayer, BFloat16>,      //
+                LeanFp8BlockForward<Norm::kLayer, Half>,          //
+                GeneralBlockForward<8>,                           //
+                GeneralBlockForward<4>>(args, needs);
 }
 
 }  // namespace fused_norm::cuda

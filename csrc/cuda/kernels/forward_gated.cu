@@ -3,12 +3,13 @@
 
 namespace fused_norm::cuda {
 
-// Models differ in where they round, so these branch on that.
-template <typename Format, Stage kFirst, Stage kLast>
-struct LeanGatedForward : LeanForward<Norm::kRms, Format, Absent, Format, Format, Stage::kIfAsked> {
+// `Format` is that of the gate and the output. Models differ in where they round, so these branch on that.
+template <typename InputFormat, typename Format, bool kFirst>
+struct LeanGatedForward : LeanForward<Norm::kRms, InputFormat, Absent, Format, Format, Stage::kIfAsked> {
   using Second = Format;
   using Normalized = Any;
-  static constexpr Stage kGateFirst = kFirst, kGateLast = kLast;
+  static constexpr Stage kGateFirst = kStageIf<kFirst>, kGateLast = kStageIf<!kFirst>;
+  static constexpr bool kHasOneShot = std::is_same_v<Format, BFloat16>;
 };
 
 template <typename Format>
@@ -29,8 +30,12 @@ struct GeneralGatedForward : GeneralForward<Norm::kLayer, kPack> {
 };
 
 Kernel gated_forward_kernel(const ForwardArgs& args, Needs needs) {
-  const Kernel lean = choose<LeanGatedForward<BFloat16, Stage::kAlways, Stage::kNever>,  //
-                             LeanGatedForward<BFloat16, Stage::kNever, Stage::kAlways>,  //
+  const Kernel lean = choose<LeanGatedForward<BFloat16, BFloat16, kBeforeNorm>,  //
+                             LeanGatedForward<BFloat16, BFloat16, kAfterNorm>,   //
+                             LeanGatedForward<Half, Half, kBeforeNorm>,          //
+                             LeanGatedForward<Half, Half, kAfterNorm>,           //
+                             LeanGatedForward<Float, BFloat16, kBeforeNorm>,     //
+                             LeanGatedForward<Float, Half, kBeforeNorm>,         //
                              LeanAddendForward<BFloat16>>(args, needs);
   return lean ? lean : choose_by_pack<GeneralGatedForward>(args, needs);
 }

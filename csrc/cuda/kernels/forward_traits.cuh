@@ -9,6 +9,7 @@ template <typename Traits>
 Kernel kernel_for(const ForwardArgs& args, Needs needs) {
   using Second = typename Traits::Second;
   using Parameters = typename Traits::Parameters;
+  if (!Traits::kTargets.include(needs.code)) return {};
   if (!allows(Traits::kMean, args.norm == Norm::kLayer) || needs.pack != Traits::Tile::kPack) return {};
   // Rounding to fp32 changes nothing, unless it keeps the product apart from the sum with the bias.
   const bool rounds = args.round_before_weight && (args.input.dtype != DType::kFloat32 || stages_bias(args));
@@ -23,10 +24,15 @@ Kernel kernel_for(const ForwardArgs& args, Needs needs) {
                            has_format<typename Traits::Sum>(args.residual_out) &&
                            has_format<typename Traits::Output>(args.output);
   if (!has_stages || !has_formats || (needs.relaunches && !Traits::kGeneral)) return {};
+  if constexpr (Traits::kBlockScaled && !Traits::kGeneral)
+    if (!needs.whole_blocks || args.blocks.format != Traits::kBlockFormat || args.norm_dtype != Traits::Output::kDType)
+      return {};
 
   if (needs.one_shot) {
-    if (!has_format<Parameters>(args.weight) || !has_format<Parameters>(args.bias)) return {};
-    return {reinterpret_cast<const void*>(forward<Traits, OneShot>)};
+    if constexpr (Traits::kHasOneShot)
+      if (has_format<Parameters>(args.weight) && has_format<Parameters>(args.bias))
+        return {reinterpret_cast<const void*>(forward<Traits, OneShot>)};
+    return {};
   }
   if ((!needs.simple_rows && !Traits::kGeneral) || (needs.loads_parameters && !Traits::kLoadsParameters)) return {};
   if (args.sets.count > 1 && !kTakesSets<Traits>) return {};
@@ -48,6 +54,7 @@ struct LeanForward : NoFusions {
   using Index = uint32_t;
   using Tile = cuda::Tile<kPackOf<Input, Sum, Output>, forward_elements(kPackOf<Input, Sum, Output>)>;
   static constexpr Stage kMean = kMeanOf<kNorm>;
+  static constexpr Targets kTargets = kLeanTargets;
   static constexpr bool kGeneral = false;
   static constexpr Stage kResidual = kStageOf<Sum>, kDropout = Stage::kNever, kRoundBeforeWeight = kRounds;
   static constexpr Stage kBias = kMean;
@@ -65,6 +72,7 @@ struct GeneralForward : NoFusions {
   using Index = int64_t;
   using Tile = cuda::Tile<kPack, forward_elements(kPack)>;
   static constexpr Stage kMean = kMeanOf<kNorm>;
+  static constexpr Targets kTargets = kAllTargets;
   static constexpr bool kGeneral = true;
   static constexpr Stage kResidual = Stage::kIfAsked, kDropout = Stage::kIfAsked, kRoundBeforeWeight = Stage::kIfAsked;
   static constexpr Stage kBias = kNorm == Norm::kLayer ? Stage::kAlways : Stage::kIfAsked;

@@ -1,5 +1,7 @@
 // What an instance of a kernel fixes at compile time, and how the host finds one that takes a call.
 #pragma once
+#include <climits>
+
 #include "cuda/device/tile.cuh"
 #include "cuda/kernels.h"
 
@@ -27,12 +29,18 @@ constexpr bool allows(Stage stage, bool asked) {
   return stage == Stage::kIfAsked || asked == (stage == Stage::kAlways);
 }
 
+template <bool kPresent>
+constexpr Stage kStageIf = kPresent ? Stage::kAlways : Stage::kNever;
+
 // The stage that reads or writes a tensor of format T, in a lean instance.
 template <typename T>
-constexpr Stage kStageOf = std::is_same_v<T, Absent> ? Stage::kNever : Stage::kAlways;
+constexpr Stage kStageOf = kStageIf<!std::is_same_v<T, Absent>>;
 
 template <Norm kNorm>
-constexpr Stage kMeanOf = kNorm == Norm::kLayer ? Stage::kAlways : Stage::kNever;
+constexpr Stage kMeanOf = kStageIf<kNorm == Norm::kLayer>;
+
+// Where a lean instance has its gate.
+constexpr bool kBeforeNorm = true, kAfterNorm = false;
 
 // A pack fills one access of the widest of the formats.
 template <typename... Formats>
@@ -49,12 +57,26 @@ bool has_format(const Tensor& tensor) {
   return true;
 }
 
+// The PTX targets for which an instance is compiled, since each takes a share of the build's time. For any other it is
+// a stub, which no call is given. Cards from sm_80 to sm_89 run the code for 80, and later ones that for 90.
+struct Targets {
+  int first, last;
+  FUSED_NORM_HOST_DEVICE constexpr bool include(int target) const { return first <= target && target <= last; }
+};
+constexpr Targets kAllTargets{75, INT_MAX};
+constexpr Targets kLeanTargets{80, INT_MAX};  // sm_75 has so little bandwidth for each SM that general ones keep up
+
+template <typename Traits>
+constexpr bool kIsCompiled = Traits::kTargets.include(ptx::kTarget);
+
 // The stages that only the instances of one fusion have. Their traits derive from plain ones, and replace these.
 struct NoFusions {
   static constexpr Stage kMultiplier = Stage::kNever, kGateFirst = Stage::kNever, kGateLast = Stage::kNever;
   static constexpr Stage kAddend = Stage::kNever, kGradMultiplier = Stage::kNever, kGradGate = Stage::kNever;
   static constexpr bool kBlockScaled = false;
   static constexpr bool kLoadsParameters = false;  // for each row, where the call needs that
+  static constexpr bool kHasOneShot = true;        // else a call with few rows goes on to a general instance
+  static constexpr int kSlices = 1;                // of a row, that one backward block takes
 };
 
 template <typename Traits>
