@@ -176,6 +176,16 @@ def make_case(
     )
 
 
+def check_rebuilt_gradients(case):
+    """Returns the results with memory_efficient, where xhat is only as good as the output's dtype."""
+    case = case.but(weight=case.weight.abs() + 1)
+    ordinary, rebuilt = case.but(memory_efficient=False).check(), case.but(memory_efficient=True).run()
+    for name, expected in ordinary.items():
+        eps = max(torch.finfo(t.dtype).eps for t in (expected, ordinary["output"]))
+        assert (rebuilt[name].float() - expected.float()).abs().max() <= 8 * eps * expected.abs().max(), name
+    return rebuilt
+
+
 def assert_same_bits(result, expected, name="the result"):
     assert (result.dtype, result.shape) == (expected.dtype, expected.shape), name
     ours, theirs = (tensor.detach().contiguous().flatten().view(torch.uint8) for tensor in (result, expected))

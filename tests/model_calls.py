@@ -1,6 +1,6 @@
-"""The fused calls of today's models, at their widths and in bf16, for counting what the CUDA kernels do.
+"""The fused calls of today's models, for counting what the CUDA kernels do.
 
-Run it to print the tables of fusions in docs/performance.md.
+Run it to print the tables of fusions and options in docs/performance.md.
 """
 
 import functools
@@ -12,6 +12,8 @@ from typing import NamedTuple
 sys.path.append(str(Path(__file__).parent.parent))
 
 import torch
+from backends import Backend
+from cases import BF16, F32, function, make_case
 from counts import PASSES, Counts
 from machine_code import latency
 from simulator import PROFILES, simulate
@@ -111,6 +113,107 @@ def count(name, direction):
     return Counts(*(launches(name, each)[direction] for each in rows), rows[0] * model.width, moved)
 
 
+class Form(NamedTuple):
+    """A call that programs make at many widths, in bf16 and in fp16."""
+
+    norm: str
+    forward_bytes: float  # that must move for each element
+    backward_bytes: int  # 0 if it has no backward
+    options: Callable = lambda dtype: {}  # those of `make_case`, for that dtype
+    uses_sum: bool = True  # a post-norm block sends no gradient to residual_out
+
+    @property
+    def directions(self):
+        return PASSES if self.backward_bytes else PASSES[:1]
+
+    def bytes_in(self, direction):
+        return self.forward_bytes if direction == "forward" else self.backward_bytes
+
+    def case(self, leading, width, dtype):
+        """Parameters for each sample vary along the first of the `leading` dimensions."""
+        per_sample = (leading[0], *[1] * (len(leading) - 1), width)
+        options = {"dtype": dtype, **self.options(dtype)}
+        options = {name: per_sample if value == PER_SAMPLE else value for name, value in options.items()}
+        case = make_case(Backend("cuda", "cpu"), self.norm, (*leading, width), persistent=True, **options)
+        if options.get("memory_efficient"):  # which needs a weight that is not small
+            case = case.but(weight=case.weight.abs() + 1)
+        return case if self.uses_sum else case.but(grad_residual_out=None)
+
+
+def add(dtype, **options):
+    return {"residual": dtype, **options}
+
+
+PER_SAMPLE = "per sample"
+ADALN = {"weight": PER_SAMPLE, "bias": PER_SAMPLE, "zero_centered": True}
+FORMS = {
+    "LayerNorm": Form("layer", 4, 6),
+    "RMSNorm": Form("rms", 4, 6),
+    "LayerNorm, add": Form("layer", 8, 8, add),
+    "RMSNorm, add": Form("rms", 8, 8, add),
+    "LayerNorm, memory_efficient": Form("layer", 4, 6, lambda _: {"memory_efficient": True}),
+    "RMSNorm, memory_efficient": Form("rms", 4, 6, lambda _: {"memory_efficient": True}),
+    "LayerNorm, add, memory_efficient": Form("layer", 8, 8, lambda dtype: add(dtype, memory_efficient=True)),
+    "RMSNorm, add, memory_efficient": Form("rms", 8, 8, lambda dtype: add(dtype, memory_efficient=True)),
+    "LayerNorm, dropout, post-norm": Form("layer", 8, 8, lambda dtype: add(dtype, dropout_p=0.1), uses_sum=False),
+    "LayerNorm, dropout": Form("layer", 8, 10, lambda dtype: add(dtype, dropout_p=0.1)),
+    "RMSNorm, dropout": Form("rms", 8, 10, lambda dtype: add(dtype, dropout_p=0.1)),
+    "LayerNorm, dropout, fp32 stream": Form("layer", 12, 16, lambda _: add(F32, dropout_p=0.1)),
+    "RMSNorm, dropout, fp32 stream": Form("rms", 12, 16, lambda _: add(F32, dropout_p=0.1)),
+    "RMSNorm, gate last": Form("rms", 6, 10, lambda dtype: {"gate": dtype}),
+    "RMSNorm, gate first": Form("rms", 6, 10, lambda dtype: {"gate": dtype, "gate_first": True}),
+    "RMSNorm, gate first, fp32 input": Form(
+        "rms",
+        8,
+        14,
+        lambda dtype: {"dtype": F32, "gate": dtype, "gate_first": True, "parameters": dtype, "out_dtype": dtype},
+    ),
+    "LayerNorm, LayerScale": Form("layer", 8, 12, lambda dtype: add(dtype, multiplier=True)),
+    "RMSNorm, LayerScale": Form("rms", 8, 12, lambda dtype: add(dtype, multiplier=True)),
+    "LayerNorm, LayerScale, fp32 stream": Form("layer", 12, 18, lambda _: add(F32, multiplier=True, parameters=F32)),
+    "RMSNorm, AdaLN": Form("rms", 4, 6, lambda _: ADALN),
+    "LayerNorm to fp8_1x128": Form("layer", 3 + 4 / 128, 0, lambda _: {"format": "fp8_1x128"}),
+    "RMSNorm to fp8_1x128": Form("rms", 3 + 4 / 128, 0, lambda _: {"format": "fp8_1x128"}),
+}
+USUAL_WIDTHS = (768, 5120)
+
+# The widest row of each form for which a block of backward takes both slices.
+READ_ONCE_ON_AN_A100 = {
+    "LayerNorm": 12288,
+    "LayerNorm, add": 12288,
+    "LayerNorm, memory_efficient": 12288,
+    "RMSNorm": 16384,
+    "RMSNorm, add": 16384,
+    "RMSNorm, memory_efficient": 16384,
+    "RMSNorm, gate last": 8192,
+    "RMSNorm, gate first": 8192,
+    "RMSNorm, gate first, fp32 input": 8192,
+}
+
+
+def quantize(case, **options):
+    """Runs the case of a form that has no backward."""
+    quantized = function(case.norm, "quantized_{}_norm")
+    return quantized(case.input, case.input.shape[-1], **case.tensors(("weight", "bias")), **case.options, **options)
+
+
+@functools.cache
+def _form_launches(name, rows, width, dtype, profile):
+    case = FORMS[name].case((SAMPLES, rows // SAMPLES), width, dtype)
+    with simulate(profile, sm_count=1) as gpu:
+        case.run() if FORMS[name].backward_bytes else quantize(case)
+    return {each: [launch for launch in gpu.launches if f"::{each}<" in launch.kernel] for each in PASSES}
+
+
+def count_form(name, direction, width, dtype=BF16, profile="sm_90"):
+    """On a card of one SM, whose blocks take six iterations, and then twelve."""
+    full = _form_launches(name, _row_counts(width)[0], width, dtype, profile)[direction][0]
+    rows = 6 * full.grid[0] * full.block[1]
+    shorter, longer = (_form_launches(name, each, width, dtype, profile)[direction] for each in (rows, 2 * rows))
+    assert shorter[0].grid == longer[0].grid and shorter[0].block == longer[0].block
+    return Counts(shorter, longer, rows * width, FORMS[name].bytes_in(direction))
+
+
 # The card whose GEMMs take each format, and the bytes of an element with its share of a scale.
 FORMATS = {"fp8_1x128": ("sm_90", 1 + 4 / 128), "mxfp8": ("sm_100", 1 + 1 / 32), "nvfp4": ("sm_100", 1 / 2 + 1 / 16)}
 SERVING_SHAPES = [(32, 4096), (64, 7168)]
@@ -148,6 +251,10 @@ def print_tables():
         columns = {"instructions": ".1f", "sectors": ".3f", "load": ".0%"}
         cells = [" / ".join(format(getattr(each, key), spec) for each in both) for key, spec in columns.items()]
         print(f"| {name} | {model.width} | {' | '.join(cells)} |")
+    print(f"\n| Call | {' | '.join(map(str, USUAL_WIDTHS))} |\n|---|{'---|' * len(USUAL_WIDTHS)}")
+    for name, form in FORMS.items():
+        loads = [[f"{count_form(name, each, width).load:.0%}" for each in form.directions] for width in USUAL_WIDTHS]
+        print(f"| {name} | {' | '.join(map(' / '.join, loads))} |")
     print("\n| Format | Load with the add | Load without | Latency over the plain add's |\n|---|---|---|---|")
     for name in FORMATS:
         loads = [[f"{count_format(name, width, add).load:.0%}" for _, width in SERVING_SHAPES] for add in (True, False)]

@@ -6,8 +6,21 @@ import pytest
 import torch
 from backends import Backend
 from block_formats import BLOCKS, assert_quantizes
-from cases import BF16, DTYPES, EPS, F16, F32, NORMS, assert_same_bits, function, make_case, short
+from cases import (
+    BF16,
+    DTYPES,
+    EPS,
+    F16,
+    F32,
+    NORMS,
+    assert_same_bits,
+    check_rebuilt_gradients,
+    function,
+    make_case,
+    short,
+)
 from fp8 import check_fp8
+from model_calls import FORMS, READ_ONCE_ON_AN_A100, quantize
 from simulator import runtime, simulate
 
 import fused_norm
@@ -36,15 +49,6 @@ def test_every_mix(backend):
             check_rebuilt_gradients(case) if residual_dtype is None else case.check()
 
 
-def check_rebuilt_gradients(case):
-    """With memory_efficient, xhat is only as good as the output's dtype."""
-    case = case.but(weight=case.weight.abs() + 1)
-    ordinary, rebuilt = case.check(), case.but(memory_efficient=True).run()
-    for name, expected in ordinary.items():
-        eps = max(torch.finfo(t.dtype).eps for t in (expected, ordinary["output"]))
-        assert (rebuilt[name].float() - expected.float()).abs().max() <= 8 * eps * expected.abs().max(), name
-
-
 def test_every_fp8_mix(backend):
     for norm, dtype, residual in itertools.product(NORMS, DTYPES, (None, *DTYPES)):
         check_fp8(make_case(backend, norm, (3, 1032), dtype, residual=residual))
@@ -64,8 +68,18 @@ def check_fusions(backend, norm, dtype, persistent):
         assert_quantizes(format, result, result.output)
 
 
-@pytest.mark.parametrize("profile", ["sm_75", "sm_80", "sm_90"])  # one for each PTX target
-def test_every_compiled_kernel_is_launched_and_right(profile):
+def check_form(form, width, dtype, persistent):
+    case = FORMS[form].case((2, 2), width, dtype).but(persistent=persistent)
+    if "format" in case.options:
+        result = quantize(case, keep_output=True)
+        assert_quantizes(case.options["format"], result, result.output)
+    else:
+        check_rebuilt_gradients(case) if case.options.get("memory_efficient") else case.check()
+
+
+# One card for each PTX target, and what the names of its stubs contain.
+@pytest.mark.parametrize(("profile", "stubs"), [("sm_75", "Lean"), ("sm_80", None), ("sm_90", "Joined")])
+def test_every_compiled_kernel_is_launched_and_right(profile, stubs):
     simulated = Backend("cuda", "cpu")
     with simulate(profile, sm_count=2) as gpu:
         for norm, dtype, persistent in itertools.product(NORMS, DTYPES, (True, False)):
@@ -80,8 +94,13 @@ def test_every_compiled_kernel_is_launched_and_right(profile):
                 rounded = case.but(round_before_weight=True).run()["output"]
                 torch.testing.assert_close(rounded, case.check()["output"], rtol=2**-5, atol=2**-5)
             check_fusions(simulated, norm, dtype, persistent)
-    compiled = {symbol for symbol in runtime.kernel_symbols() if "fused_norm" in symbol}
-    assert len(compiled) > 100
+        for form, dtype, persistent in itertools.product(FORMS, (BF16, F16), (True, False)):
+            check_form(form, 512, dtype, persistent)
+            if profile == "sm_80" and persistent and form in READ_ONCE_ON_AN_A100:
+                check_form(form, READ_ONCE_ON_AN_A100[form], dtype, persistent)
+    symbols = {symbol for symbol in runtime.kernel_symbols() if "fused_norm" in symbol}
+    compiled = {symbol for symbol in symbols if not (stubs and stubs in symbol)}
+    assert len(symbols) > 200 and len(compiled) > 40
     assert {launch.symbol for launch in gpu.launches} == compiled
 
 

@@ -1,8 +1,21 @@
 """What the fusions cost at the shapes of today's models. None is a measured time. The budgets are for nvcc 13.0."""
 
 import pytest
+from cases import BF16, F16, short
 from counts import PASSES
-from model_calls import FORMATS, MODELS, SERVING_SHAPES, count, count_format, latency_over_the_plain_add, launches
+from model_calls import (
+    FORMATS,
+    FORMS,
+    MODELS,
+    READ_ONCE_ON_AN_A100,
+    SERVING_SHAPES,
+    USUAL_WIDTHS,
+    count,
+    count_form,
+    count_format,
+    latency_over_the_plain_add,
+    launches,
+)
 from simulator import architectures
 
 each_model = pytest.mark.parametrize("model", MODELS)
@@ -19,7 +32,7 @@ def require_card_of(format):
 @pytest.mark.parametrize("profile", ["sm_80", "sm_90"])
 def test_launches(model, profile, persistent):
     found = launches(model, 8, profile, 4, persistent)
-    most = 3 if profile == "sm_80" and MODELS[model].width > 4096 else 2
+    most = 3 if profile == "sm_80" and model == "Wan, multiplier" else 2
     assert len(found["forward"]) == 1 and 1 <= len(found["backward"]) <= most
 
 
@@ -36,6 +49,31 @@ def test_each_byte_moves_once(model):
 def test_load_on_an_h200(model):
     for direction in PASSES:
         assert 0.3 < count(model, direction).load <= 0.85, direction
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("form", FORMS)
+def test_load_of_the_usual_options(form):
+    budget = {"LayerNorm to fp8_1x128": 1.25, "LayerNorm, LayerScale, fp32 stream": 1.05}.get(form, 0.95)
+    for width, dtype in zip(USUAL_WIDTHS, (F16, BF16), strict=True):
+        for direction in FORMS[form].directions:
+            assert 0.25 < count_form(form, direction, width, dtype).load <= budget, (width, direction)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("width", "budgets"), [(1156, (1.15, 1.16)), (2730, (1.54, 1.70)), (4097, (1.83, 2.06))])
+def test_load_at_widths_that_are_no_multiple_of_8(width, budgets):
+    for direction, budget in zip(PASSES, budgets, strict=True):
+        assert 0.5 < count_form("LayerNorm", direction, width).load <= budget, direction
+
+
+@pytest.mark.parametrize("form", READ_ONCE_ON_AN_A100)
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(F16, marks=pytest.mark.exhaustive)], ids=short)
+def test_an_a100_moves_each_byte_of_a_wide_row_once(form, dtype):
+    for direction in PASSES:
+        counts = count_form(form, direction, READ_ONCE_ON_AN_A100[form], dtype, "sm_80")
+        assert 1 <= counts.sectors <= 1.05, direction
+        assert counts.in_flight >= 16 * 1024 and counts.bank_conflicts == 0, direction
 
 
 @pytest.mark.exhaustive

@@ -5,8 +5,22 @@ import math
 import pytest
 import torch
 from backends import Backend
-from cases import BF16, BY_ROW, F16, F32, NORMS, assert_same_bits, assert_same_results, make_case, short, tuned
+from block_formats import assert_quantizes
+from cases import (
+    BF16,
+    BY_ROW,
+    F16,
+    F32,
+    NORMS,
+    assert_same_bits,
+    assert_same_results,
+    check_rebuilt_gradients,
+    make_case,
+    short,
+    tuned,
+)
 from fp8 import run_fp8
+from model_calls import FORMS, READ_ONCE_ON_AN_A100, quantize
 from simulator import simulate
 
 import fused_norm
@@ -177,9 +191,101 @@ def test_segments_keep_most_of_the_card_busy(samples):
 
 
 @pytest.mark.parametrize("weight", [(1, 8, 128), (64, 1, 128)], ids=["per head", "per sample"])
-def test_a_lean_loop_without_a_ring_prefetches_its_own_rows(weight):
+def test_a_loop_without_a_ring_prefetches_its_own_rows(weight):
     """The simulator objects to a prefetch beyond a tensor."""
     case = make_case(SIMULATED, "rms", (64, 8, 128), weight=weight, persistent=True)
     with simulate("sm_75", sm_count=1) as gpu:
         case.but(input=with_two_strides(case.input)).check()
-    assert all("Lean" in launch.kernel and launch.widest_prefetched for launch in gpu.launches[:2])
+    assert all(launch.widest_prefetched for launch in gpu.launches[:2])
+
+
+each_16_bit_dtype = pytest.mark.parametrize("dtype", [BF16, F16], ids=short)
+
+
+def train(case, profile="sm_90"):
+    """Checks the accuracy, with one dropout mask for all calls. Returns the results and the row kernels' launches."""
+    torch.manual_seed(1)
+    with simulate(profile, sm_count=2) as gpu:
+        results = check_rebuilt_gradients(case) if case.options.get("memory_efficient") else case.check()
+    last_forward = max(index for index, launch in enumerate(gpu.launches) if "::forward<" in launch.kernel)
+    forward, *rest = gpu.launches[last_forward:]
+    return results, forward, [launch for launch in rest if "::backward<" in launch.kernel]
+
+
+def without_simple_rows(case):
+    return case.but(**{name: with_uneven_strides(getattr(case, name)) for name in ("input", "grad_output")})
+
+
+# The lean instance of each form's forward and backward. None: a dtype or both have none.
+LEAN_FORMS = {
+    "LayerNorm, memory_efficient": ("LeanForward", "LeanFromOutputBackward"),
+    "RMSNorm, memory_efficient": ("LeanForward", "LeanFromOutputBackward"),
+    "LayerNorm, add, memory_efficient": ("LeanForward", "LeanFromOutputBackward"),
+    "RMSNorm, add, memory_efficient": ("LeanForward", "LeanFromOutputBackward"),
+    "LayerNorm, dropout, post-norm": ("LeanDropoutForward", "LeanDropoutBackward"),
+    "LayerNorm, dropout": ("LeanDropoutForward", "LeanDropoutBackward"),
+    "RMSNorm, dropout": ("LeanDropoutForward", "LeanDropoutBackward"),
+    "LayerNorm, dropout, fp32 stream": ("LeanDropoutForward", "LeanDropoutBackward"),
+    "RMSNorm, dropout, fp32 stream": ("LeanDropoutForward", "LeanDropoutBackward"),
+    "RMSNorm, gate last": ("LeanGatedForward", "LeanGatedBackward"),
+    "RMSNorm, gate first": ("LeanGatedForward", "LeanGatedBackward"),
+    "RMSNorm, gate first, fp32 input": ("LeanGatedForward", "LeanGatedBackward"),
+    "LayerNorm, LayerScale": ("LeanModulatedForward", "LeanMultiplierBackward"),
+    "RMSNorm, LayerScale": (None, "LeanMultiplierBackward"),
+    "LayerNorm, LayerScale, fp32 stream": (None, "LeanMultiplierBackward"),
+    "RMSNorm, AdaLN": ("LeanBiasedForward", "LeanBiasedBackward"),
+}
+
+
+@each_16_bit_dtype
+@pytest.mark.parametrize("form", LEAN_FORMS)
+def test_usual_options_are_lean_and_the_general_instances_give_their_bits(form, dtype):
+    case = FORMS[form].case((2, 5, 2), 1160, dtype)
+    expected, forward, (backward,) = train(case)
+    for launch, instance in zip((forward, backward), LEAN_FORMS[form], strict=True):
+        assert instance is None or instance in launch.kernel
+
+    results, forward, (backward,) = train(without_simple_rows(case))
+    assert "General" in forward.kernel and "General" in backward.kernel
+    assert_same_results(results, expected)
+
+    results, forward, _ = train(case.but(persistent=False))
+    assert "OneShot" in forward.kernel
+    assert_same_results(results, expected, BY_ROW)
+
+
+@each_16_bit_dtype
+def test_a_small_batch_of_bert_is_lean(dtype):
+    case = FORMS["LayerNorm, dropout, post-norm"].case((2, 8), 768, dtype).but(persistent=None)
+    _, forward, (backward,) = train(case)
+    assert "OneShot" in forward.kernel and "LeanDropout" in forward.kernel and "LeanDropout" in backward.kernel
+
+
+@each_16_bit_dtype
+@pytest.mark.parametrize("norm", ["LayerNorm", "RMSNorm"])
+@pytest.mark.parametrize("width", [384, 768, 1152, 1536, 1792])
+def test_lean_1x128_blocks_have_the_general_instances_bits(norm, dtype, width):
+    """A block lies in one subwarp at 384 and 1536, and in two at the other widths."""
+    case = FORMS[f"{norm} to fp8_1x128"].case((2, 35), width, dtype)
+    with simulate("sm_90", sm_count=1) as gpu:
+        lean, general = (
+            quantize(case.but(input=x), keep_output=True) for x in (case.input, with_two_strides(case.input))
+        )
+    assert "Lean" in gpu.launches[0].kernel and "General" in gpu.launches[1].kernel
+    assert_quantizes("fp8_1x128", lean, lean.output)
+    for name in ("values", "scales", "output"):
+        assert_same_bits(getattr(general, name), getattr(lean, name), name)
+
+
+@each_16_bit_dtype
+@pytest.mark.parametrize("form", READ_ONCE_ON_AN_A100)
+def test_an_a100_joins_two_slices_and_two_launches_give_their_bits(form, dtype):
+    """The first width has the narrowest slices, of which the second is not full."""
+    for width in (4104 if "gate" in form else 8200, READ_ONCE_ON_AN_A100[form]):
+        case = FORMS[form].case((2, 2, 2), width, dtype)
+        expected, _, (backward,) = train(case, "sm_80")
+        assert "Joined" in backward.kernel and backward.grid[1] == 1
+
+        results, _, launches = train(without_simple_rows(case), "sm_80")
+        assert [("General" in launch.kernel, launch.grid[1]) for launch in launches] == [(True, 2)] * 2
+        assert_same_results(results, expected)

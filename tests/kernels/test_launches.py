@@ -153,19 +153,20 @@ def test_a_bad_override_is_refused(name, value):
 
 
 @pytest.mark.parametrize(
-    ("profile", "rms_forward", "layer_forward", "backward"),
+    ("profile", "rms_forward", "layer_forward", "rms_backward", "layer_backward"),
     [
-        ("sm_75", 16384, 15360, 8192),
-        ("sm_80", 16384, 16384, 8192),
-        ("sm_86", 16384, 12288, 8192),
-        ("sm_90", 131072, 131072, 65536),
-        ("sm_100", 131072, 131072, 65536),
-        ("sm_120", 131072, 98304, 65536),
+        ("sm_75", 16384, 15360, 8192, 8192),
+        ("sm_80", 16384, 16384, 16384, 12288),
+        ("sm_86", 16384, 12288, 12288, 12288),
+        ("sm_90", 131072, 131072, 65536, 65536),
+        ("sm_100", 131072, 131072, 65536, 65536),
+        ("sm_120", 131072, 98304, 65536, 65536),
     ],
 )
-def test_the_widest_rows_that_are_read_once(profile, rms_forward, layer_forward, backward):
+def test_the_widest_rows_that_are_read_once(profile, rms_forward, layer_forward, rms_backward, layer_backward):
     """As docs/performance.md lists them."""
-    limits = [("rms", "forward", rms_forward), ("layer", "forward", layer_forward), ("layer", "backward", backward)]
+    limits = [("rms", "forward", rms_forward), ("layer", "forward", layer_forward)]
+    limits += [("rms", "backward", rms_backward), ("layer", "backward", layer_backward)]
     for norm, kernel, widest in limits:
         for width, launches in ((widest, 1), (widest + 8, 2)):
             with simulate(profile) as gpu:

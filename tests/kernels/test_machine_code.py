@@ -12,7 +12,7 @@ from machine_code import Instruction, cuobjdump, disassemble, walk
 from model_calls import serving_launches
 from simulator import architectures, load_module
 
-KERNELS, FP8_KERNELS = 177, 30
+KERNELS, FP8_KERNELS = 244, 33  # with the stubs
 BITS = {"Absent": 0, "Float8": 8, "Half": 16, "BFloat16": 16, "Float": 32}
 PLAIN_LEAN = r"Lean(Forward|Backward)<"
 GLOBAL_ACCESSES = ("LDG", "LDGSTS", "STG", "LD", "ST", "ATOMG", "REDG")
@@ -50,7 +50,8 @@ def kernels(architecture):
     code = disassemble(architecture)
     assert len(code) == (FP8_KERNELS if architecture == "sm_89" else KERNELS)
     names = subprocess.run(["c++filt", "--no-params", *code], capture_output=True, text=True, check=True).stdout
-    return [Kernel(*pair) for pair in zip(re.sub(r"\w+::", "", names).splitlines(), code.values(), strict=True)]
+    found = [Kernel(*pair) for pair in zip(re.sub(r"\w+::", "", names).splitlines(), code.values(), strict=True)]
+    return [kernel for kernel in found if architecture == "sm_80" or "Joined" not in kernel.name]  # else only stubs
 
 
 def matching(architecture, pattern):
