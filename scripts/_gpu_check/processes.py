@@ -24,8 +24,15 @@ def _descendant_groups(root: int) -> set[int]:
     return {group for _, group in found}
 
 
+def _let_children_be_interrupted() -> None:
+    """A shell's background job ignores SIGINT. Its children would too, whereas a handler is not passed on to them."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
+
+
 class Process:
     def __init__(self, step: Step, log_path: Path) -> None:
+        _let_children_be_interrupted()
         # `native` makes a fall back to the reference an error, so that nothing passes without the kernels.
         environment = {**os.environ, "PYTHONUNBUFFERED": "1", "FUSED_NORM_BACKEND": "native", **step.environment}
         with log_path.open("w") as log:

@@ -106,7 +106,15 @@ def test_a_failure_and_a_hang_leave_time_for_the_later_steps(check, tmp_path, tw
         assert select.select([child], [], [], 5)[0] and child.read() == ""  # the pipe ends: the child was stopped too
 
 
-def test_the_whole_run_keeps_one_deadline(check, out, two_seconds):
+@pytest.fixture(params=[signal.default_int_handler, signal.SIG_IGN], ids=["foreground", "background"])
+def inherited_interrupt(request):
+    """A shell starts a background job with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, request.param)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_the_whole_run_keeps_one_deadline(check, out, two_seconds, inherited_interrupt):
     start = time.monotonic()
     slow = shell("slow", "trap 'echo interrupted; exit' INT; sleep 60")
     status, summary = check([[slow], [shell("late", "sleep 60")]], "--time-factor", "0.75")
