@@ -62,7 +62,7 @@ def assert_quantizes(format, result, output, tensor_scale=None, power_of_two=Fal
     elif format == "mxfp8":
         expected = _power_of_two_above((largest / 448).clamp(min=2.0**-127))
     else:
-        expected = (largest / 6 / outer).clamp(2.0**-6, 448).to(FP8).float()
+        expected = ((largest / 6).clamp(min=2.0**-126) / outer).clamp(2.0**-6, 448).to(FP8).float()
     torch.testing.assert_close(scales, expected, rtol=0, atol=0)
 
     def rounded(error):

@@ -57,8 +57,10 @@ def _mxfp8(blocks: Tensor, largest: Tensor, _: Tensor | None, options: Options) 
 
 def _nvfp4(blocks: Tensor, largest: Tensor, tensor_scale: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
     outer = largest.new_ones(()) if tensor_scale is None else tensor_scale.reshape(())
-    scale = (_divide(largest, _FP4_MAX) / outer).clamp(2.0**-6, FP8_MAX).to(FLOAT8)
-    scaled = blocks * (outer.reciprocal() / scale.float())
+    # The product of the two scales is held to about the least normal number, or its inverse would overflow.
+    scale = (_divide(largest, _FP4_MAX).clamp(min=2.0**-126) / outer).clamp(2.0**-6, FP8_MAX).to(FLOAT8)
+    shift = torch.where(outer < 1, outer.new_ones(()), 2.0**-32)  # the inverse of a huge `outer` would lose bits
+    scaled = blocks * ((outer * shift).reciprocal() / scale.float() * shift)
     size, codes = scaled.abs(), scaled.signbit().to(torch.uint8) << 3
     # The codes stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6. A tie goes to the even one.
     for code, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):

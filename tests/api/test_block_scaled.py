@@ -213,6 +213,29 @@ def test_every_backend_breaks_ties_as_the_reference_does(backend, format):
     assert_same_bytes(found, (expected["values"], expected["scales"]))
 
 
+FLOAT32 = torch.finfo(F32)
+TENSOR_SCALES = [FLOAT32.tiny, 3e-38, 1e-37, 1e-30, 2.0**-64, 2 - 2.0**-23, 2.0**64, 1e30, 2.0**126, 2e38, FLOAT32.max]
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=short)  # a lean instance, and a general one
+@pytest.mark.parametrize("tensor_scale", TENSOR_SCALES, ids="{:.3g}".format)
+def test_any_normal_tensor_scale(backend, tensor_scale, dtype):
+    """The blocks run from far below the least scale to far above the largest. Some are zeros, and all hold some."""
+    outer = torch.tensor(tensor_scale)
+    sizes = torch.exp2(torch.arange(-16.0, 16)).repeat_interleave(16).double() * tensor_scale
+    weight = (torch.randint(-24, 25, (512,)) / 4 * sizes).clamp(-3e38, 3e38).to(dtype)
+    weight[::16], weight[1::16], weight[:16] = 0.0, -0.0, 0.0
+    x = torch.tensor([[1.0], [-1.0], [0.0]], dtype=dtype).repeat(1, 512)
+    x, weight, given = (tensor.to(backend.device) for tensor in (x, weight, outer))
+    result = quantized(x, 512, weight, format="nvfp4", tensor_scale=given)
+    output = fused_norm.rms_norm(x, 512, weight).cpu()
+    values = read("nvfp4", *result[:2])[0].flatten(1)
+    assert values.any() and not values[output == 0].any()
+    assert_quantizes("nvfp4", result, output, outer)
+    expected = blocks.quantize(output, outer, Options((512,), False, 0, format="nvfp4"))
+    assert_same_bytes(result, (expected["values"], expected["scales"]))
+
+
 def test_an_mx_scale_is_the_next_power_of_two(backend):
     exact = torch.tensor(448.0 * 1024)
     largest = torch.stack([exact, exact.nextafter(exact * 2), exact.nextafter(exact / 2), exact / 1024 + 52])

@@ -8,6 +8,8 @@
 
 namespace fused_norm::cuda {
 
+constexpr uint32_t kMantissa = 0x7fffff, kInfinity = 0x7f800000;  // of an fp32 number's bits
+
 // A block's scale as it is stored, and what its values are multiplied by.
 struct BlockScale {
   ptx::Word stored;
@@ -25,9 +27,24 @@ struct Divisor {
   }
 };
 
+// The bits of 1 / value, without the branch of a division. Two Newton steps reach them for every mantissa but that of
+// all ones, whose inverse lies one place above a power of two.
+FUSED_NORM_DEVICE float rounded_inverse(float value) {
+  float inverse = ptx::approximate_inverse(value);
+  unrolled<2>([&](int) { inverse = fmaf(fmaf(-value, inverse, 1.f), inverse, inverse); });
+  return __uint_as_float(__float_as_uint(inverse) | ((__float_as_uint(value) & kMantissa) == kMantissa));
+}
+
+// NVFP4's scale of the whole tensor, moved by a power of two to where no inverse or remainder is subnormal.
+struct TensorScale {
+  float shift;
+  Divisor shifted;
+  FUSED_NORM_DEVICE explicit TensorScale(float given)
+      : shift(given < 1 ? 0x1p32f : 0x1p-32f), shifted{given * shift, rounded_inverse(given * shift)} {}
+};
+
 template <BlockFormat kFormat>
-FUSED_NORM_DEVICE BlockScale block_scale(float largest, bool power_of_two, Divisor tensor_scale) {
-  constexpr uint32_t kMantissa = 0x7fffff, kInfinity = 0x7f800000;
+FUSED_NORM_DEVICE BlockScale block_scale(float largest, bool power_of_two, TensorScale tensor_scale) {
   if constexpr (kFormat == BlockFormat::kFp8) {
     largest = MaxMagnitude{}(largest, 1e-10f);
     const float scale = Divisor{kFloat8Max, 1 / kFloat8Max}.divide(largest);
@@ -44,10 +61,13 @@ FUSED_NORM_DEVICE BlockScale block_scale(float largest, bool power_of_two, Divis
     // As in torchao, a block with the least scale is not scaled, and so becomes zeros.
     return {__uint_as_float(exponent), finite ? __uint_as_float((254 - finite) << 23) : 1.f};
   } else {
-    const float wanted = tensor_scale.divide(Divisor{kFloat4Max, 1 / kFloat4Max}.divide(largest));
+    const auto [shift, shifted] = tensor_scale;
+    // What the two scales should come to. Below FLT_MIN its inverse could overflow, and 0 times that is NaN.
+    const float product = MaxMagnitude{}(Divisor{kFloat4Max, 1 / kFloat4Max}.divide(largest), FLT_MIN);
+    const float wanted = shifted.divide(product * shift);
     const uint32_t code = ptx::to_float8_pair(MaxMagnitude{}(wanted, 0x1p-6f), 0.f);  // a normal number
     const float scale = __uint_as_float((code << 20) + ((127 - 7) << 23));
-    return {__uint_as_float(code), Divisor{scale, ptx::approximate_inverse(scale)}.divide(tensor_scale.inverse)};
+    return {__uint_as_float(code), Divisor{scale, ptx::approximate_inverse(scale)}.divide(shifted.inverse) * shift};
   }
 }
 
@@ -120,7 +140,7 @@ class BlockStage {
   FUSED_NORM_DEVICE void store_as(Values y, const Floats<kCount>& largest, const Tile& tile, uint32_t row) const {
     constexpr uint32_t kWidth = block_width(kFormat), kSharers = Tile::kPacks / kCount;
     const float given = Traits::kGeneral && kFormat == BlockFormat::kNvFp4 ? load_tensor_scale() : tensor_scale_;
-    const Divisor tensor_scale{given, Divisor{given, ptx::approximate_inverse(given)}.divide(1.f)};
+    const TensorScale tensor_scale(given);
     const uint32_t first = keep_inside_loop(columns_.column(0));
     unrolled<kCount>([&](int i) {
       const BlockScale scale = block_scale<kFormat>(largest[i], args_.blocks.power_of_two, tensor_scale);
