@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import fused_norm
 
-WIDTH, LAYERS, TOKENS, EPS = 512, 4, 8, 1e-6
+WIDTH, LAYERS, TOKENS, EPS = 512, 4, 5, 1e-6
 
 
 class Block(nn.Module):
@@ -34,11 +34,14 @@ class Block(nn.Module):
 def check_fp8_output(x: Tensor, residual: Tensor, weight: Tensor) -> None:
     """DeepSeek-V3's format: e4m3 values, with an fp32 scale for each 128 of them."""
     expected = F.rms_norm(residual + x, (WIDTH,), weight.float(), EPS)
+    # cuBLASLt's GEMM for this format needs a multiple of 4 rows. A server would keep its buffers padded, and not copy.
+    tokens = len(x)
+    x, residual = (F.pad(rows, (0, 0, 0, -tokens % 4)) for rows in (x, residual))
     values, scales, _, _ = fused_norm.quantized_rms_norm(
         x, WIDTH, weight, EPS, format="fp8_1x128", residual=residual, inplace=True
     )
-    # On an H100 both go to F.scaled_mm as they are. Here they are multiplied out, which works on any device.
-    restored = values.float() * scales.repeat_interleave(128, dim=1)
+    # On an H100, take F.scaled_mm(...)[:tokens]. Here the scales are multiplied out, which works on any device.
+    restored = (values.float() * scales.repeat_interleave(128, dim=1))[:tokens]
     torch.testing.assert_close(restored, expected, rtol=0.07, atol=1e-3)
     print(f"The last norm in FP8: {tuple(values.shape)} values and {tuple(scales.shape)} scales match plain PyTorch")
 

@@ -385,7 +385,10 @@ def rms_norm_fp8(
 
 
 class Quantized(NamedTuple):
-    """A norm's result in blocks. `values` and `scales` go to `torch.nn.functional.scaled_mm` as they are."""
+    """A norm's result in blocks. `values` and `scales` have the layouts of `torch.nn.functional.scaled_mm`.
+
+    For "fp8_1x128" that function needs a multiple of 4 rows, so pad the norm's input.
+    """
 
     values: Tensor
     scales: Tensor

@@ -1,5 +1,7 @@
 """Block-scaled output on a real GPU: in torch's GEMMs, and in a CUDA graph."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -41,9 +43,9 @@ def scale_arguments(format, scales, tensor_scale):
     return [scales, tensor_scale], [recipe, recipes.TensorWise], [swizzles.SWIZZLE_32_4_4, swizzles.NO_SWIZZLE]
 
 
-@pytest.mark.parametrize("leading", [(128,), (3, 48)], ids=str)
+@pytest.mark.parametrize("leading", [(1,), (128,), (3, 48)], ids=str)
 @pytest.mark.parametrize(("format", "outer"), [*((format, None) for format in BLOCKS), ("nvfp4", 0.01)])
-def test_scaled_mm_takes_the_results_as_they_are(format, outer, leading):
+def test_scaled_mm_takes_the_results(format, outer, leading):
     skip_unless_torch_multiplies(format)
     tensor_scale = outer and torch.tensor([outer], device="cuda")
 
@@ -51,6 +53,8 @@ def test_scaled_mm_takes_the_results_as_they_are(format, outer, leading):
         # Each row and each block has a scale of its own, so that a scale in the wrong place shows.
         sizes = torch.exp2(torch.randint(-2, 3, (*leading, WIDTH // 128))).repeat_interleave(128, -1)
         x, weight = torch.randn(*leading, WIDTH).to("cuda", BF16), sizes.to("cuda", BF16)
+        if format == "fp8_1x128":  # cuBLASLt needs a multiple of 4 rows
+            x, weight = (F.pad(rows, (0, 0, 0, -leading[-1] % 4)) for rows in (x, weight))
         values, scales, *_ = fused_norm.quantized_rms_norm(x, WIDTH, weight, format=format, tensor_scale=tensor_scale)
         numbers, factors = read(format, values, scales)
         exact = (numbers * factors[..., None]).flatten(1).double() * (outer or 1)
@@ -58,8 +62,9 @@ def test_scaled_mm_takes_the_results_as_they_are(format, outer, leading):
 
     (a, exact_a, *for_a, swizzle_a), (b, exact_b, *for_b, swizzle_b) = matrix(*leading), matrix(256)
     product = F.scaled_mm(a, b.t(), *for_a, *for_b, swizzle_a=swizzle_a, swizzle_b=swizzle_b, output_dtype=BF16)
-    expected = exact_a @ exact_b.T
-    torch.testing.assert_close(product.cpu().double(), expected, rtol=0.01, atol=0.01 * float(expected.std()))
+    rows = math.prod(leading)
+    expected = exact_a[:rows] @ exact_b.T
+    torch.testing.assert_close(product[:rows].cpu().double(), expected, rtol=0.01, atol=0.01 * float(expected.std()))
 
 
 @pytest.mark.parametrize("rows", [1, 129, 5000])
