@@ -88,7 +88,10 @@ def test_exported_programs(native, path):
     assert all(f"fused_norm.{name}.default" in code for name in names)
     found = results(program.module())
     assert native.calls == calls
-    torch.testing.assert_close(found, torch.load(path.with_suffix(".results")))
+    expected = torch.load(path.with_suffix(".results"))
+    torch.testing.assert_close(found[:2], expected[:2])
+    # The results were saved on a CPU. Where a gradient's terms cancel, CUDA's approximate instructions show.
+    torch.testing.assert_close(found[2], expected[2], rtol=1.3e-6, atol=3e-5 if native.name == "cuda" else 1e-5)
 
 
 def test_a_program_with_a_dynamic_batch_takes_another_and_can_be_compiled():

@@ -1,6 +1,7 @@
 // Integer, bit and fp32 arithmetic. Signed overflow wraps: the engine is built with -fwrapv.
 #include <cmath>
 
+#include "approximation.h"
 #include "lanewise.h"
 
 namespace simulator {
@@ -130,9 +131,26 @@ void decode_bits(Decoder& d) {
 float minimum(float a, float b) { return b != b || a < b || (a == b && std::signbit(a)) ? a : b; }
 float maximum(float a, float b) { return b != b || a > b || (a == b && std::signbit(b)) ? a : b; }
 
+// The bounds are those of the PTX ISA.
+template <class F>
+void decode_approximate(Decoder& d) {
+  constexpr double kSqrtError = 0x1p-23, kRsqrtError = 1.27765e-7;  // 2**-22.9
+  if (d.is("rcp")) emit<F, F>(d, [](float a) { return off_by_ulps(1, 1 / a, a); });
+  if (d.is("ex2")) emit<F, F>(d, [](float a) { return a == 0 ? 1 : off_by_ulps(2, std::exp2(double(a)), a); });
+  if (d.is("sqrt")) emit<F, F>(d, [](float a) { return off_by_share(kSqrtError, std::sqrt(double(a)), a); });
+  if (d.is("rsqrt")) emit<F, F>(d, [](float a) { return off_by_share(kRsqrtError, 1 / std::sqrt(double(a)), a); });
+  if (d.is("div"))  // it multiplies by the inverse, which is flushed to zero
+    emit<F, F, F>(d, [](float a, float b) {
+      return std::fabs(b) > 0x1p126f ? a * std::copysign(0.f, b) : off_by_ulps(2, a / b, a, b);
+    });
+}
+
 template <class F>
 void decode_float(Decoder& d) {
-  d.take_any({"rn", "approx", "full"});  // .approx is computed exactly
+  if (d.take("approx")) return decode_approximate<F>(d);
+  if (d.is("div") && d.take("full"))
+    return emit<F, F, F>(d, [](float a, float b) { return off_by_ulps(2, a / b, a, b); });
+  d.take("rn");
   if (d.is("add")) emit<F, F, F>(d, [](float a, float b) { return a + b; });
   if (d.is("sub")) emit<F, F, F>(d, [](float a, float b) { return a - b; });
   if (d.is("mul")) emit<F, F, F>(d, [](float a, float b) { return a * b; });
@@ -142,9 +160,7 @@ void decode_float(Decoder& d) {
   if (d.is("abs")) emit<F, F>(d, [](float a) { return std::fabs(a); });
   if (d.is("copysign")) emit<F, F, F>(d, [](float a, float b) { return std::copysign(b, a); });
   if (d.is("rcp")) emit<F, F>(d, [](float a) { return 1 / a; });
-  if (d.is("ex2")) emit<F, F>(d, [](float a) { return std::exp2(double(a)); });
   if (d.is("sqrt")) emit<F, F>(d, [](float a) { return std::sqrt(a); });
-  if (d.is("rsqrt")) emit<F, F>(d, [](float a) { return 1 / std::sqrt(double(a)); });
   if (d.take("NaN")) {
     if (d.is("min")) emit<F, F, F>(d, [](float a, float b) { return a != a || b != b ? a + b : minimum(a, b); });
     if (d.is("max")) emit<F, F, F>(d, [](float a, float b) { return a != a || b != b ? a + b : maximum(a, b); });

@@ -79,8 +79,7 @@ FLOAT = {
     "mul.ftz.f32 %r0, %r1, %r2": lambda a, b: flush(flush(a) * flush(b)),
     "div.rn.f32 %r0, %r1, %r2": lambda a, b: a / b,
     "rcp.rn.f32 %r0, %r1": lambda a, b: 1 / a,
-    "rsqrt.approx.f32 %r0, %r1": lambda a, b: (1 / a.double().sqrt()).float(),
-    "ex2.approx.ftz.f32 %r0, %r1": lambda a, b: flush(flush(a).double().exp2().float()),
+    "sqrt.rn.f32 %r0, %r1": lambda a, b: a.double().sqrt().float(),
     "max.f32 %r0, %r1, 0f3F800000": lambda a, b: torch.where(a > 1, a, 1),
     "min.f32 %r0, 0f3F800000, %r1": lambda a, b: torch.where(a < 1, a, 1),
     "max.NaN.f32 %r0, %r1, 0f3F800000": lambda a, b: torch.maximum(a, torch.ones_like(a)),
@@ -97,6 +96,46 @@ def test_float(instructions):
     a = hard_floats()[::12]
     b = a[torch.randperm(len(a), generator=torch.Generator().manual_seed(0))]
     assert_same_floats(apply(instructions, a, b).view(torch.float32), FLOAT[instructions](a, b))
+
+
+def approximate(instruction, exact):
+    """Returns the results and the exact values where those are well inside the normal numbers."""
+    a = hard_floats()[::5]
+    b = a[torch.randperm(len(a), generator=torch.Generator().manual_seed(0))]
+    found, expected = apply(instruction, a, b).view(torch.float32), exact(a, b)
+    assert_same_floats(apply(instruction, a.flip(0), b.flip(0)).view(torch.float32).flip(0), found)  # in any lane
+    special = ~expected.float().isfinite() | (expected == 0)
+    assert_same_floats(found[special], expected[special].float())
+    inside = (expected.abs() > 2e-38) & (expected.abs() < 3e38)
+    assert 0.45 < (found > expected)[inside].float().mean() < 0.55
+    return found[inside], expected[inside]
+
+
+ULPS = {
+    "rcp.approx.ftz.f32 %r0, %r1": (1, lambda a, b: flush(1 / flush(a))),
+    "div.full.f32 %r0, %r1, %r2": (2, lambda a, b: a / b),
+    "div.approx.f32 %r0, %r1, %r2": (2, lambda a, b: torch.where(b.abs() > 2.0**126, a * (0 * b.sign()), a / b)),
+    "ex2.approx.f32 %r0, %r1": (2, lambda a, b: a.double().exp2().float()),
+}
+
+
+@pytest.mark.parametrize("instruction", ULPS)
+def test_an_approximation_is_off_by_all_the_ulps_that_it_may_be(instruction):
+    ulps, exact = ULPS[instruction]
+    found, expected = approximate(instruction, exact)
+    distances = (found.view(torch.int32) - expected.view(torch.int32)).abs()
+    assert distances.max() == ulps and (distances != ulps).sum() <= 2  # ex2 of either zero
+
+
+def test_ex2_of_zero_is_one():
+    assert apply("ex2.approx.ftz.f32 %r0, %r1", torch.tensor([0.0, -0.0, 1e-40])).view(torch.float32).eq(1).all()
+
+
+@pytest.mark.parametrize(("name", "power", "bound"), [("sqrt", 1, 2**-23), ("rsqrt", -1, 2**-22.9)])
+def test_an_approximate_root_is_the_last_number_within_its_bound(name, power, bound):
+    found, expected = approximate(f"{name}.approx.f32 %r0, %r1", lambda a, b: a.double().sqrt() ** power)
+    farther = torch.maximum(*((found.nextafter(found * side) / expected - 1).abs() for side in (0, 2)))
+    assert (found / expected - 1).abs().max() <= bound * (1 + 1e-6) and farther.min() > bound * (1 - 1e-4)
 
 
 def test_only_fma_fuses():
