@@ -23,11 +23,12 @@ from fused_norm._core import devices, eager
 
 from . import runtime
 from .gpu import Gpu
-from .profiles import PROFILES
+from .profiles import PROFILES, WHOLE_CARD, ClusterLimit
 from .runtime import Fault
 
 __all__ = [
     "PROFILES",
+    "ClusterLimit",
     "Fault",
     "Gpu",
     "architectures",
@@ -74,11 +75,11 @@ def load_module() -> ModuleType:
 
 
 @functools.cache
-def _ordinal(profile: str, sm_count: int | None, max_ptx: int | None) -> int:
+def _ordinal(profile: str, sm_count: int | None, max_ptx: int | None, cluster_limit: ClusterLimit) -> int:
     """The module caches what it learns of a device, so each kind of card is a device of its own."""
     if profile not in PROFILES:
         raise ValueError(f"profile must be one of {', '.join(PROFILES)}, got {profile!r}")
-    return runtime.add_device(PROFILES[profile], sm_count, max_ptx)
+    return runtime.add_device(PROFILES[profile], sm_count, max_ptx, cluster_limit)
 
 
 @contextlib.contextmanager
@@ -97,9 +98,15 @@ def forbid_reference() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def simulate(profile: str = "sm_90", sm_count: int | None = None, *, max_ptx: int | None = None) -> Iterator[Gpu]:
+def simulate(
+    profile: str = "sm_90",
+    sm_count: int | None = None,
+    *,
+    max_ptx: int | None = None,
+    cluster_limit: ClusterLimit = WHOLE_CARD,
+) -> Iterator[Gpu]:
     """Sends CPU tensors through the CUDA kernels. `max_ptx=80` models a binary built for an older card."""
-    gpu = Gpu(load_module(), _ordinal(profile, sm_count, max_ptx))
+    gpu = Gpu(load_module(), _ordinal(profile, sm_count, max_ptx, cluster_limit))
 
     def kernels_for(tensor: torch.Tensor) -> devices.Kernels | None:
         return gpu.kernels if tensor.is_cpu else None

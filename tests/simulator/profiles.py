@@ -1,6 +1,7 @@
 """The cards that the simulator can pretend to be."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 KIB = 1024
 
@@ -18,6 +19,15 @@ class Profile:
     shared_reserved: int = KIB  # what the driver takes from the SM for each block
     shared_granularity: int = 128
 
+
+class ClusterLimit(NamedTuple):
+    """The largest cluster that a part of a card holds, such as a MIG partition or a green context."""
+
+    blocks: int
+    is_error: bool = False  # whether the count of larger ones is cudaErrorInvalidClusterSize, and not 0
+
+
+WHOLE_CARD = ClusterLimit(8)
 
 PROFILES: dict[str, Profile] = {
     "sm_75": Profile(75, 40, 64 * KIB, 64 * KIB, 1024, 16, shared_reserved=0, shared_granularity=256),  # T4

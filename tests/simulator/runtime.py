@@ -17,7 +17,7 @@ from pathlib import Path
 
 import builder
 
-from .profiles import Profile
+from .profiles import WHOLE_CARD, ClusterLimit, Profile
 
 _ENGINE = Path(__file__).resolve().parent / "engine"
 _BUILD = _ENGINE.parents[2] / "build" / "simulator"
@@ -123,6 +123,7 @@ def library() -> ctypes.CDLL:
     """The loaded stand-in: the CUDA calls of `engine/cudart.cpp` and the controls of `engine/controls.cpp`."""
     lib = ctypes.CDLL(str(library_path()))
     lib.simulator_register_buffer.argtypes = [ctypes.c_uint64, ctypes.c_uint64, ctypes.c_int, ctypes.c_bool]
+    lib.simulator_add_green_stream.restype = ctypes.c_uint64
     lib.simulator_set_device.restype = ctypes.c_bool
     lib.simulator_register_ptx.restype = ctypes.c_void_p
     for returns_text in (lib.simulator_take_launches, lib.simulator_take_fault, lib.simulator_kernel_symbols):
@@ -130,7 +131,9 @@ def library() -> ctypes.CDLL:
     return lib
 
 
-def add_device(profile: Profile, sm_count: int | None = None, max_ptx: int | None = None) -> int:
+def add_device(
+    profile: Profile, sm_count: int | None = None, max_ptx: int | None = None, cluster_limit: ClusterLimit = WHOLE_CARD
+) -> int:
     """Appends a device and returns its ordinal. It ignores any code built for an architecture above `max_ptx`."""
     fields = (  # in the order of Device in engine/device.h
         profile.capability,
@@ -142,8 +145,14 @@ def add_device(profile: Profile, sm_count: int | None = None, max_ptx: int | Non
         profile.threads_per_sm,
         profile.blocks_per_sm,
         _UNLIMITED if max_ptx is None else max_ptx,
+        *cluster_limit,
     )
     return library().simulator_add_device((ctypes.c_uint32 * len(fields))(*fields))
+
+
+def add_green_stream(sm_count: int, cluster_limit: ClusterLimit = WHOLE_CARD) -> int:
+    """Returns a stream whose context has only a part of the card. The device's attributes do not show that."""
+    return library().simulator_add_green_stream((ctypes.c_uint32 * 3)(sm_count, *cluster_limit))
 
 
 def current_device() -> int:

@@ -64,6 +64,16 @@ int simulator_add_device(const Device* device) {
   });
 }
 
+// Returns a new stream, which belongs to a green context of its own.
+u64 simulator_add_green_stream(const Context* context) {
+  constexpr u64 kFirstStream = 0x6000'0000'0000;
+  return locked([&](Platform& p) {
+    const u64 stream = kFirstStream + p.green_contexts.size();
+    p.green_contexts[stream] = *context;
+    return stream;
+  });
+}
+
 int simulator_current_device() { return current_device(); }
 
 bool simulator_set_device(int ordinal) {

@@ -117,6 +117,8 @@ ErrorText describe(cudaError_t error) {
       return {"cudaErrorInvalidDevice", "invalid device ordinal"};
     case cudaErrorNoKernelImageForDevice:
       return {"cudaErrorNoKernelImageForDevice", "no kernel image is available for execution on the device"};
+    case cudaErrorInvalidClusterSize:
+      return {"cudaErrorInvalidClusterSize", "a kernel launch error has occurred due to cluster misconfiguration"};
     case cudaErrorLaunchFailure:
       return {"cudaErrorLaunchFailure", last_fault.c_str()};
     default:
@@ -191,14 +193,17 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
   return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, stub, threads, shared);
 }
 
-// A real card can hold fewer, since a cluster cannot straddle two groups of SMs. Every real card holds one, so a
-// device shrunk to a few SMs does too.
+// The answer is for the context of the configuration's stream. A real card can hold fewer, since a cluster cannot
+// straddle two groups of SMs. A device that a test has shrunk to a few SMs holds one, unless its limit forbids that.
 cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* stub, const cudaLaunchConfig_t* config) {
   return kernel_call(stub, [&](const LoadedKernel& loaded) {
     const LaunchConfig c = translate(*config, loaded);
     loaded.check_cluster(c.cluster);
-    const u32 blocks = loaded.blocks_per_sm(c.block.count(), c.dynamic_shared_bytes) * loaded.device.sm_count;
-    *clusters = blocks ? std::max<u32>(1, blocks / c.cluster.count()) : 0;
+    const auto [sm_count, limit] = platform().context_of(c);
+    const bool is_too_large = c.cluster.count() > limit.blocks;
+    if (is_too_large && limit.is_error) throw cudaErrorInvalidClusterSize;
+    const u32 blocks = loaded.blocks_per_sm(c.block.count(), c.dynamic_shared_bytes) * sm_count;
+    *clusters = blocks && !is_too_large ? std::max<u32>(1, blocks / c.cluster.count()) : 0;
   });
 }
 
@@ -206,7 +211,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* st
   return kernel_call(stub, [&](const LoadedKernel& loaded) {
     const Kernel& kernel = *loaded.kernel;
     LaunchConfig c = translate(*config, loaded);
-    loaded.check_launch(c);
+    loaded.check_launch(c, platform().context_of(c));
     c.params.resize(kernel.param_bytes);
     for (auto [offset, bytes] : kernel.params) std::memcpy(&c.params[offset], *args++, bytes);
     Platform& p = platform();

@@ -43,7 +43,7 @@ void LoadedKernel::check_cluster(Dim3 cluster) const {
   if (cluster.count() > 1 && ptx_version < 90) fail("clusters need PTX for compute_90, not compute_", ptx_version);
 }
 
-void LoadedKernel::check_launch(const LaunchConfig& c) const {
+void LoadedKernel::check_launch(const LaunchConfig& c, const Context& context) const {
   const LaunchBounds& bounds = kernel->bounds;
   if (!c.grid.count() || !c.block.count()) fail("empty grid or block");
   if (c.grid.x > INT32_MAX || c.grid.y > 65535 || c.grid.z > 65535) fail("grid is too large");
@@ -52,6 +52,8 @@ void LoadedKernel::check_launch(const LaunchConfig& c) const {
   if (bounds.required_block && c.block != *bounds.required_block) fail("block differs from .reqntid");
   if (bounds.required_cluster && c.cluster != *bounds.required_cluster) fail("cluster differs from .reqnctapercluster");
   check_cluster(c.cluster);
+  if (c.cluster.count() > context.cluster_limit.blocks)
+    fail("the stream's context has no room for a cluster of ", c.cluster.count(), " blocks");
   if (c.grid.x % c.cluster.x || c.grid.y % c.cluster.y || c.grid.z % c.cluster.z) fail("cluster does not divide grid");
   if (c.dynamic_shared_bytes > dynamic_shared_limit)
     fail(c.dynamic_shared_bytes, " bytes of dynamic shared memory exceed cudaFuncAttributeMaxDynamicSharedMemorySize (",

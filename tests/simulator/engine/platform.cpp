@@ -48,6 +48,11 @@ LoadedKernel* Platform::load(Function& f, int ordinal) {
            });
 }
 
+Context Platform::context_of(const LaunchConfig& c) const {
+  if (const auto it = green_contexts.find(c.stream); it != green_contexts.end()) return it->second;
+  return {devices[c.device].sm_count, devices[c.device].cluster_limit};
+}
+
 Platform& platform() {
   static Platform& instance = *new Platform;  // never destroyed: other libraries call us while the process exits
   return instance;

@@ -33,6 +33,7 @@ struct LaunchRecord {
 struct Platform {
   std::mutex mutex;  // guards all of this, and the machine
   std::vector<Device> devices;
+  std::map<u64, Context> green_contexts;  // by stream
   std::deque<Binary> binaries;
   std::map<const void*, Function> functions;  // by host stub
   Settings settings;
@@ -42,6 +43,7 @@ struct Platform {
 
   // Null if the function has no image that the device can run.
   LoadedKernel* load(Function&, int device);
+  Context context_of(const LaunchConfig&) const;
 };
 
 Platform& platform();

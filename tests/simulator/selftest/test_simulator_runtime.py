@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from simulator import runtime
-from simulator.profiles import KIB, PROFILES
+from simulator.profiles import KIB, PROFILES, ClusterLimit
 
 from . import harness
 from .harness import CudaError, Kernel, cuda, device, query, run
@@ -71,6 +71,26 @@ def test_occupancy(name, threads, shared, blocks):
 def test_cluster_occupancy(sm_count, clusters):
     runtime.set_device(device(sm_count=sm_count))
     assert Kernel("").active_clusters(grid=(1, 8), cluster=(1, 8), block=1024) == clusters
+
+
+@pytest.mark.parametrize("is_error", [False, True])
+@pytest.mark.parametrize("part", ["partition", "green context"])
+def test_a_part_of_a_card_refuses_a_large_cluster(part, is_error):
+    kernel, limit, stream = Kernel(""), ClusterLimit(4, is_error), 0
+    if part == "partition":
+        runtime.set_device(device(sm_count=16, cluster_limit=limit))
+    else:
+        stream = runtime.add_green_stream(16, limit)
+        assert kernel.active_clusters(grid=5, cluster=5, block=1024) == 132 * 2 // 5  # with no stream, the whole card
+    fits, too_large = ({"grid": size, "cluster": size, "block": 1024, "stream": stream} for size in (4, 5))
+    assert kernel.active_clusters(**fits) == 16 * 2 // 4 and kernel.launch(**fits).cluster == (4, 1, 1)
+    if is_error:
+        with pytest.raises(CudaError, match=str(harness.INVALID_CLUSTER_SIZE)):
+            kernel.active_clusters(**too_large)
+    else:
+        assert kernel.active_clusters(**too_large) == 0
+    with pytest.raises(runtime.Fault, match="no room for a cluster of 5"):
+        kernel.launch(**too_large)
 
 
 @pytest.mark.parametrize(
