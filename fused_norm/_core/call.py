@@ -1,6 +1,7 @@
 """What a call is made of: the tensors that it reads, the results that it wants and its options, all by name."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -18,13 +19,25 @@ FP8_MAX = 448.0
 
 
 class Operand(NamedTuple):
-    kind: Literal["rows", "parameter", "scalar"]  # of the input's shape, broadcast to it, or of one element
-    gradient: Literal["computed", "the output's", None] = None  # backward computes it under "grad_" and the name
+    # "rows" has the input's shape, and a "parameter" a weight's. The first sizes of a "leading" operand are the input's
+    # or 1, and every row needs all of a "whole" one.
+    kind: Literal["rows", "parameter", "leading", "whole"]
+    # Backward returns it under "grad_" and the name. The kernels give only those that are "computed".
+    gradient: Literal["computed", "in torch ops", "the output's", None] = None
     is_saved: bool = False  # whether backward reads it
     needs_source: bool = False  # whether it keeps backward from rebuilding the normalized rows from the output
     scales_input: bool = False  # before the add, so that the input and the residual no longer have one gradient
     may_broadcast: bool = False  # within a row too
-    dtype: torch.dtype | None = None  # None allows any float dtype
+    check: Callable[[str, Tensors], None] | None = None  # for the last two kinds, of the dtype and the shape
+
+
+def _one_element(dtype: torch.dtype) -> Callable[[str, Tensors], None]:
+    def check(name: str, operands: Tensors) -> None:
+        arguments.check_tensor(name, operands[name], dtype)
+        if operands[name].numel() != 1:
+            raise ValueError(f"{name} must have one element, got shape {tuple(operands[name].shape)}")
+
+    return check
 
 
 # What forward reads. The checks, autograd, the ops, DTensor, nested tensors and vmap all follow this table.
@@ -38,9 +51,9 @@ OPERANDS = {
     ),
     "gate": Operand("rows", "computed", is_saved=True, needs_source=True),
     "addend": Operand("rows", "the output's", needs_source=True),
-    "seed": Operand("scalar", is_saved=True, scales_input=True, dtype=torch.int64),  # of the dropout mask
-    "scale": Operand("scalar", dtype=torch.float32),  # of an FP8 output
-    "tensor_scale": Operand("scalar", dtype=torch.float32),  # of NVFP4 values
+    "seed": Operand("whole", is_saved=True, scales_input=True, check=_one_element(torch.int64)),  # of the dropout mask
+    "scale": Operand("whole", check=_one_element(torch.float32)),  # of an FP8 output
+    "tensor_scale": Operand("whole", check=_one_element(torch.float32)),  # of NVFP4 values
 }
 # The results through which gradients flow, and the operand that each may overwrite.
 OVERWRITES = {"output": "input", "residual_out": "residual"}
@@ -59,6 +72,9 @@ RESULTS = {
 OUTPUTS = tuple(OVERWRITES)
 ROW_OPERANDS = tuple(name for name, operand in OPERANDS.items() if operand.kind == "rows")
 PARAMETERS = tuple(name for name, operand in OPERANDS.items() if operand.kind == "parameter")
+LEADING = tuple(name for name, operand in OPERANDS.items() if operand.kind == "leading")
+WHOLE = tuple(name for name, operand in OPERANDS.items() if operand.kind == "whole")
+IN_TORCH_OPS = tuple("grad_" + name for name, operand in OPERANDS.items() if operand.gradient == "in torch ops")
 SCALE_INPUT = tuple(name for name, operand in OPERANDS.items() if operand.scales_input)
 ADDED_TO_OUTPUT = tuple(name for name, operand in OPERANDS.items() if operand.gradient == "the output's")
 # Backward reads these, "statistics", the gradients of the outputs, and either "source" or "output", from which it

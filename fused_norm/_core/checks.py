@@ -76,10 +76,8 @@ def check_forward(operands: Tensors, results: Results, options: Options) -> None
             check_tensor(name, tensor)
             check_parameter_shape(name, tuple(tensor.shape), tuple(input.shape), shape)
             check_device(name, tensor, input)
-        else:
-            check_tensor(name, tensor, operand.dtype)
-            if tensor.numel() != 1:
-                raise ValueError(f"{name} must have one element, got shape {tuple(tensor.shape)}")
+        elif operand.check is not None:
+            operand.check(name, operands)
             check_device(name, tensor, input)
     for name, tensor in written(operands, results).items():
         check_like(name, tensor, input.shape, "input", input)

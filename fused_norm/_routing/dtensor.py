@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._core import torch_private
-from .._core.call import OUTPUTS, ROW_OPERANDS, Results, Tensors, is_quantized
+from .._core.call import LEADING, OUTPUTS, PARAMETERS, ROW_OPERANDS, Results, Tensors, is_quantized
 from .._core.options import Options
 
 
@@ -63,10 +63,10 @@ def forward(route: Callable[..., Tensors], operands: Tensors, results: Results, 
     ]
 
     def to_local(name: str, tensor: Any) -> Tensor:
-        is_rows = name in ROW_OPERANDS
-        # A parameter is sharded with the rows that it varies along. Else each rank needs all of it.
+        # An operand is sharded with the rows that it varies along. Else each rank needs all of it.
+        is_aligned = name in LEADING or (name in PARAMETERS and tensor.dim() == input.dim())
         follows = [
-            is_rows or place.is_replicate() or (tensor.dim() == input.dim() and tensor.shape[place.dim] != 1)
+            name in ROW_OPERANDS or place.is_replicate() or (is_aligned and tensor.shape[place.dim % input.dim()] != 1)
             for place in rows
         ]
         placements = [place if follows[index] else replicate() for index, place in enumerate(rows)]

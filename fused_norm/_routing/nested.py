@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core import checks, torch_private
-from .._core.call import OUTPUTS, PARAMETERS, ROW_OPERANDS, Results, Tensors
+from .._core.call import LEADING, OUTPUTS, PARAMETERS, ROW_OPERANDS, Results, Tensors
 from .._core.options import Options
 
 Unnested = tuple[Tensors, Callable[[Tensor], Tensor]]  # the dense tensors by name, and how to nest a result
@@ -84,6 +84,9 @@ def _unnest_strided(nested: Tensors, dense: Tensors, options: Options) -> Unnest
 def forward(route: Callable[..., Tensors], operands: Tensors, results: Results, options: Options) -> Tensors:
     layout = operands["input"].layout
     given = {name: tensor for name, tensor in operands.items() if tensor is not None}
+    for name in LEADING:
+        if name in given:
+            raise TypeError(f"{name} cannot go with a nested input; pass the input's values()")
     dense = {
         name: given[name] for name in PARAMETERS if isinstance(given.get(name), Tensor) and not given[name].is_nested
     }

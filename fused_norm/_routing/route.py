@@ -8,7 +8,7 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from .._core import checks, eager, memory, reference, torch_private
-from .._core.call import Results, Tensors, is_quantized, saved_rows
+from .._core.call import IN_TORCH_OPS, WHOLE, Results, Tensors, is_quantized, saved_rows
 from .._core.options import Options
 from . import autograd, context, dtensor, nested, ops, transforms
 from .context import DIRECT, INDIRECT, NEEDS_GRADIENT, PLAIN_TYPES, PROBES, is_direct, survey
@@ -38,7 +38,8 @@ def _indirect(operands: Tensors, results: Results, options: Options) -> Tensors:
         return dtensor.forward(forward, operands, results, options)
     if _ops_can_serve():
         return ops.forward(operands, results, options)
-    if context.needs_torch_ops() or options.dropout_p or not is_differentiable:
+    has_whole = any(operands.get(name) is not None for name in WHOLE)  # a batch of which the kernels cannot take
+    if context.needs_torch_ops() or has_whole or not is_differentiable:
         return reference.forward(operands, results, options)
     return transforms.forward(forward, operands, results, options)
 
@@ -81,7 +82,8 @@ def backward(tensors: Tensors, results: Results, options: Options) -> Tensors:
     if torch.is_grad_enabled():
         return reference.backward({**tensors, "statistics": None}, results, options)
     grad_output = tensors["grad_output"]
-    if grad_output is None or context.is_batched(grad_output) or context.is_batched(tensors.get("grad_residual_out")):
+    is_batched = context.is_batched(grad_output) or context.is_batched(tensors.get("grad_residual_out"))
+    if grad_output is None or is_batched or any(name in results for name in IN_TORCH_OPS):
         return reference.backward(tensors, results, options)
     if is_direct(tensors):
         return eager.run("backward", saved_rows(tensors), tensors, results, options)

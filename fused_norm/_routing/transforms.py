@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core import reference
-from .._core.call import OUTPUTS, ROW_OPERANDS, Results, Tensors
+from .._core.call import LEADING, OUTPUTS, ROW_OPERANDS, Results, Tensors
 from .._core.options import Options, replace
 from . import autograd
 
@@ -57,6 +57,8 @@ class _Transformable(torch.autograd.Function):
                 operands[name] = (
                     tensor.expand(info.batch_size, *tensor.shape) if is_shared else tensor.movedim(dims[name], 0)
                 )
+            elif tensor is not None and name in LEADING:
+                operands[name] = tensor.unsqueeze(0) if dims[name] is None else tensor.movedim(dims[name], 0)
             elif dims[name] is not None:
                 batch = tensor.movedim(dims[name], 0)
                 operands[name] = batch.reshape(len(batch), *[1] * (rank - batch.dim()), *batch.shape[1:])
