@@ -80,6 +80,25 @@ struct Dropout {
   float factor;          // 1 / (1 - p), where p is threshold / 2**16
 };
 
+// A tensor with a row for each head, or one that several heads share.
+struct ByHead {
+  char* data;
+  uint32_t strides[2];  // bytes, for a step along each of `Rotary::runs`
+};
+
+// Rotates the norm's result. A row is whole heads, and a call has under 2**31 of them. In each, pair i is columns
+// (i, i + pairs), or (2i, 2i + 1) if `interleaved`, and later columns stay as they are.
+struct Rotary {
+  // Each row is `pairs` contiguous values. With `positions` they are tables, and only their first stride counts.
+  ByHead cos, sin;
+  ByHead positions;     // one that is outside the table makes its whole head NaN
+  Sets runs[2];         // a head's index along the two runs of dimensions over which the angles or the positions vary
+  uint32_t table_rows;  // under 2**31
+  int head_width, pairs;
+  DType dtype;
+  bool interleaved, has_wide_positions;  // of 64 bits, not 32
+};
+
 // What forward and backward have in common.
 struct Problem {
   int64_t rows;
@@ -93,6 +112,7 @@ struct Problem {
   float* rstd;  // one per row: written by forward, unless null, and read by backward
   float* mean;  // likewise; null for RMSNorm
   Dropout dropout;
+  Rotary rotary;  // goes with no residual, multiplier, gate, addend, quantized output or `from_output`
 };
 
 enum class BlockFormat : uint8_t { kFp8, kMxFp8, kNvFp4 };  // "fp8_1x128", "mxfp8" and "nvfp4"
@@ -126,7 +146,7 @@ struct ForwardArgs : Problem {
   BlockScaled blocks;
   float eps;
   bool round_before_weight;
-  // What the norm's result is rounded to before a gate multiplies it or the addend is added; else the output's dtype.
+  // What the norm's result is rounded to before a gate, the addend or the rotation; else the output's dtype.
   // With `round_before_weight`, the product with the weight is rounded to it too.
   DType norm_dtype;
 };

@@ -18,6 +18,8 @@ from .functional import (
     quantized_rms_norm,
     rms_norm,
     rms_norm_fp8,
+    rotary_layer_norm,
+    rotary_rms_norm,
 )
 from .modules import FastGatedRMSNorm, FastLayerNorm, FastLayerNormFN, FastRMSNorm
 
@@ -46,6 +48,8 @@ __all__ = [
     "quantized_rms_norm",
     "rms_norm",
     "rms_norm_fp8",
+    "rotary_layer_norm",
+    "rotary_rms_norm",
 ]
 
 

@@ -103,6 +103,28 @@ def _with_addend(norm: _Term, addend: Tensor, is_rounded_first: bool) -> Truth:
     return Truth(total.value, total.slack + _half_ulp(norm.value.abs(), addend.dtype), rounded_before=True)
 
 
+class Rotation(NamedTuple):
+    """The angles have the shape (..., heads, pairs), or broadcast to it, for rows of (..., heads * head_width)."""
+
+    cos: Tensor
+    sin: Tensor
+    head_width: int
+    interleaved: bool
+
+    def of(self, term: _Term, sign: int = 1) -> _Term:
+        pair = torch.arange(self.cos.shape[-1], device=self.cos.device)
+        first, second = (2 * pair, 2 * pair + 1) if self.interleaved else (pair, pair + len(pair))
+        heads = _Term(*(part.unflatten(-1, (-1, self.head_width)).clone() for part in term))
+        a, b = (_Term(*(part[..., columns] for part in heads)) for columns in (first, second))
+        cos, sin, opposite = _Term.exact(self.cos), _Term.exact(sign * self.sin), _Term.exact(-sign * self.sin)
+        for columns, turned in (
+            (first, a.times(cos).plus(b.times(opposite))),
+            (second, a.times(sin).plus(b.times(cos))),
+        ):
+            heads.value[..., columns], heads.size[..., columns] = turned
+        return _Term(*(part.flatten(-2) for part in heads))
+
+
 def truths(
     input: Tensor,
     weight: Tensor | None,
@@ -121,6 +143,7 @@ def truths(
     out_dtype: torch.dtype | None = None,
     multiplier: Tensor | None = None,
     branch: Tensor | None = None,
+    rotation: Rotation | None = None,
 ) -> dict[str, Truth]:
     """Normalizes the last dimension. Returns the output and, given its gradient, the operands' gradients by name.
 
@@ -135,14 +158,14 @@ def truths(
     norm = _Standardized(x.times(before), before is one, eps, subtract_mean, group_size or input.shape[-1])
     y = norm.xhat.times(factor) if bias is None else norm.xhat.times(factor).plus(_Term.exact(bias))
     if addend is None:
-        found = {"output": y.times(after).truth()}
+        found = {"output": (y.times(after) if rotation is None else rotation.of(y)).truth()}
     else:
         found = {"output": _with_addend(y, addend, input.dtype == addend.dtype == (out_dtype or input.dtype))}
     if grad_output is None:
         return found
 
     incoming = _Term.exact(grad_output)
-    dy = incoming.times(after)
+    dy = incoming.times(after) if rotation is None else rotation.of(incoming, -1)
     dx = norm.backward(dy.times(factor))
     if grad_residual_out is not None:
         dx = dx.plus(_Term.exact(grad_residual_out))

@@ -36,6 +36,18 @@ def norm(
     return out
 
 
+def angles(input: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None) -> Tensors:
+    """A rotary norm's own operands."""
+    if not (isinstance(input, Tensor) and isinstance(cos, Tensor) and isinstance(sin, Tensor)):
+        for name, tensor in (("input", input), ("cos", cos), ("sin", sin)):
+            arguments.check_tensor(name, tensor)
+    if cos.dtype is torch.float64 and sin.dtype is torch.float64 and input.dtype is not torch.float64:
+        cos, sin = cos.float(), sin.float()
+    return (
+        {"cos": cos, "sin": sin} if positions is None else {"positions": positions, "cos_table": cos, "sin_table": sin}
+    )
+
+
 def _with_multiplier(operands: Tensors, options: Options, multiplier: Tensor | float) -> None:
     """A number, or a tensor without dimensions on any device, multiplies every element."""
     input = operands["input"]

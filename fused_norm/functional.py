@@ -38,6 +38,8 @@ __all__ = [
     "quantized_rms_norm",
     "rms_norm",
     "rms_norm_fp8",
+    "rotary_layer_norm",
+    "rotary_rms_norm",
 ]
 
 
@@ -186,6 +188,83 @@ def gated_rms_norm(
         gate_first=gate_first,
     )
     return _forms.norm({"input": input, "weight": weight, "bias": bias, "gate": gate}, options, out_dtype)
+
+
+def rotary_layer_norm(
+    input: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float | None = 1e-5,
+    *,
+    interleaved: bool = False,
+    positions: Tensor | None = None,
+    out: Tensor | None = None,
+    zero_centered: bool = False,
+    round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+    memory_efficient: bool = False,
+    persistent: bool | None = None,
+) -> Tensor:
+    """`layer_norm`, and then the rotary embedding along the input's last dimension.
+
+    `cos` and `sin` hold one value for each of P pairs. Pair i is channels (i, i + P), or with `interleaved`
+    (2i, 2i + 1), and later channels are not rotated. They have the input's rank, with each other size the input's or 1.
+    With `positions`, whose sizes are the input's without its last, or 1, they are tables of (length, P).
+    """
+    if has_torch_function_unary(input) and is_intercepted(input):
+        return intercept(rotary_layer_norm, **locals())
+    operands = {"input": input, "weight": weight, "bias": bias, **_forms.angles(input, cos, sin, positions)}
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=True,
+        eps=eps,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+        memory_efficient=memory_efficient,
+        interleaved=interleaved,
+    )
+    return _forms.norm(operands, options, out_dtype, out=out)
+
+
+def rotary_rms_norm(
+    input: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    interleaved: bool = False,
+    positions: Tensor | None = None,
+    out: Tensor | None = None,
+    zero_centered: bool = False,
+    round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+    memory_efficient: bool = False,
+    persistent: bool | None = None,
+) -> Tensor:
+    """`rotary_layer_norm` with RMSNorm."""
+    if has_torch_function_unary(input) and is_intercepted(input):
+        return intercept(rotary_rms_norm, **locals())
+    operands = {"input": input, "weight": weight, "bias": bias, **_forms.angles(input, cos, sin, positions)}
+    options = options_for(
+        input,
+        normalized_shape,
+        subtract_mean=False,
+        eps=eps,
+        zero_centered=zero_centered,
+        round_before_weight=round_before_weight,
+        persistent=persistent,
+        memory_efficient=memory_efficient,
+        interleaved=interleaved,
+    )
+    return _forms.norm(operands, options, out_dtype, out=out)
 
 
 def add_layer_norm(

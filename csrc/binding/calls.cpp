@@ -21,7 +21,7 @@ constexpr ParameterRules kMultiplierRules{/*may_broadcast=*/true};
 const Option kShape{"shape"}, kSubtractMean{"subtract_mean"}, kEps{"eps"}, kGroupSize{"group_size"},
     kZeroCentered{"zero_centered"}, kRoundBeforeWeight{"round_before_weight"}, kPersistent{"persistent"},
     kDropoutP{"dropout_p"}, kActivation{"activation"}, kGateFirst{"gate_first"}, kFormat{"format"},
-    kPowerOfTwo{"power_of_two"}, kNormDType{"norm_dtype"};
+    kPowerOfTwo{"power_of_two"}, kNormDType{"norm_dtype"}, kInterleaved{"interleaved"};
 
 Dropout read_dropout(const void* seed, const Options& options) {
   const double p = options.non_negative(kDropoutP);
@@ -44,6 +44,8 @@ void read_problem(Operands& operands, Call& call, Tensors& with_statistics, Prob
   problem.width = operands.width();
   problem.zero_centered = call.options.flag(kZeroCentered);
   problem.gate = read_gate(operands, call);
+  problem.rotary = operands.rotary();
+  problem.rotary.interleaved = problem.rotary.cos.data && call.options.flag(kInterleaved);
   const bool has_mean = call.options.flag(kSubtractMean);
   problem.norm = has_mean ? Norm::kLayer : Norm::kRms;
   if (const py::object persistent = call.options[kPersistent]; !persistent.is_none()) {
@@ -75,6 +77,7 @@ void run(const Args& args, Operands& operands, const Call& call) {
 DType norm_dtype(const ForwardArgs& args) {
   const DType input = args.input.dtype, output = args.output.dtype;
   if (args.addend.data) return input == output && args.addend.dtype == output ? output : DType::kFloat32;
+  if (args.rotary.cos.data) return args.round_before_weight ? output : DType::kFloat32;
   if (!args.gate.data || args.gate.first) return output;
   return args.round_before_weight && (!args.weight.data || args.weight.dtype == input) ? input : DType::kFloat32;
 }
@@ -115,14 +118,15 @@ void check_form(const ForwardArgs& args) {
   if (!args.output.data && !args.blocks.values) refuse("output", "is missing");
   if ((args.residual.data || args.dropout.seed || args.multiplier.data) && !args.residual_out.data)
     refuse("residual_out", "is missing");
-  if ((args.residual_out.data != nullptr) + (args.gate.data != nullptr) + (args.addend.data != nullptr) > 1)
-    refuse("forward", "takes only one of residual_out, gate and addend");
+  if (!!args.residual_out.data + !!args.gate.data + !!args.addend.data + !!args.rotary.cos.data > 1)
+    refuse("forward", "takes only one of residual_out, gate, addend and angles");
   const bool fp8 = args.output.dtype == DType::kFloat8;
   if ((args.given_scale != nullptr) + (args.row_scales != nullptr) != fp8)
     refuse("output", "needs one kind of scale if it is FP8, and none otherwise");
   if (fp8 && args.round_before_weight) refuse("output", "is FP8, which does not support round_before_weight");
-  if ((fp8 || args.blocks.values) && (args.dropout.seed || args.multiplier.data || args.gate.data || args.addend.data))
-    refuse("a quantized result", "goes with no dropout, multiplier, gate or addend");
+  if ((fp8 || args.blocks.values) &&
+      (args.dropout.seed || args.multiplier.data || args.gate.data || args.addend.data || args.rotary.cos.data))
+    refuse("a quantized result", "goes with no dropout, multiplier, gate, addend or angles");
   if (args.blocks.values && args.rstd) refuse("statistics", "does not go with block-scaled output");
   if (args.blocks.values && args.output.data && args.output.dtype != args.norm_dtype)
     refuse("output", "does not have norm_dtype");
@@ -181,9 +185,11 @@ void backward(Call& call) {
     refuse("input", "must come with grad_multiplier and only then");
   if (args.grad_multiplier.data && !args.multiplier.data) refuse("multiplier", "is missing");
   if (args.grad_gate.data && !args.gate.data) refuse("gate", "is missing");
-  if (args.gate.data &&
+  if (args.rotary.cos.data && (args.gate.data || args.from_output))
+    refuse("cos", "goes with no gate, and needs the source");
+  if ((args.gate.data || args.rotary.cos.data) &&
       (args.grad_residual_out.data || args.grad_residual.data || args.multiplier.data || args.dropout.seed))
-    refuse("gate", "goes with no residual, multiplier or dropout");
+    refuse("a gate or a rotation", "goes with no residual, multiplier or dropout");
   if (args.from_output && (args.gate.data || args.multiplier.data || args.weight.by_row() || args.bias.by_row()))
     refuse("output", "cannot stand for the source with a gate, a multiplier or parameters that are expanded");
   if (!args.from_output && (!args.gate.data || args.gate.first)) args.bias = {};

@@ -53,6 +53,8 @@ class Operands {
   float* per_row(std::string_view name);
   // A result with `count` floats for each row, in contiguous columns. Also returns the floats between two columns.
   std::pair<char*, uint32_t> columns(std::string_view name, int64_t count);
+  // "cos" and "sin", or "positions" and their tables. It leaves `interleaved` to the caller.
+  Rotary rotary();
   // Lasts as long as this object.
   Workspace new_workspace(int64_t floats);
 
@@ -86,6 +88,8 @@ class Operands {
   Parameter to_parameter(const Tensor& tensor, bool is_written, ParameterRules rules);
   std::optional<Varies> how_it_varies(const Tensor& tensor, bool is_scalar, bool may_vary_by_row);
   std::optional<Rows> find_rows(const Tensor& tensor, int groups, int width, DType dtype) const;
+  bool find_runs(const Tensor& a, const Tensor& b, Sets* runs, ByHead& in_a, ByHead& in_b) const;
+  void locate_by_head(Tensor& a, Tensor& b, int alignment, Sets* runs, ByHead& in_a, ByHead& in_b);
   Tensor substitute(const Tensor& tensor, bool is_written);
   Tensor expand(const Tensor& tensor, int first_dim, bool is_written);
   void claim(const Tensor& tensor, bool is_written, bool is_in_place = false);

@@ -33,14 +33,18 @@ std::atomic<const Kernels*> in_use{supported().back()};
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+std::vector<float> new_scratch(const Problem& problem) {
+  return std::vector<float>(problem.rotary.cos.data ? problem.width : 0);
+}
+
 bool is_summed(const Parameter& gradient) { return gradient.data && !gradient.by_row(); }
 int64_t width_of(const Parameter& gradient, int width) { return gradient.is_scalar ? 1 : width; }
 
 // Whether the weight's and the bias's gradients come from a second reading of the rows, with no workspace.
 bool rereads(const BackwardArgs& args) {
-  const bool is_simple = !args.gate.data && !args.grad_multiplier.data && args.sets.count <= 1 &&
-                         !args.weight.by_row() && !args.bias.by_row() && !args.grad_weight.by_row() &&
-                         !args.grad_bias.by_row();
+  const bool is_simple = !args.gate.data && !args.rotary.cos.data && !args.grad_multiplier.data &&
+                         args.sets.count <= 1 && !args.weight.by_row() && !args.bias.by_row() &&
+                         !args.grad_weight.by_row() && !args.grad_bias.by_row();
   return is_simple && (args.rows <= kSlabRows || args.rows * args.width <= kMaxRereadElements);
 }
 
@@ -74,14 +78,16 @@ Range columns_of(Range steps, int64_t width) {
 }
 
 void run_without_sums(const Kernels& kernels, const BackwardArgs& args, const Slabs& slabs, int threads) {
-  share_out(args.rows, args.width, threads, [&](Range rows) { kernels.backward(args, slabs, {rows, {0, 1}, 0}); });
+  share_out(args.rows, args.width, threads,
+            [&](Range rows) { kernels.backward(args, slabs, {rows, {0, 1}, 0}, new_scratch(args).data()); });
 }
 
 void sum_within_slabs(const Kernels& kernels, const BackwardArgs& args, const Slabs& slabs, int threads) {
   const int64_t members = args.rows / slabs.sets, most_sets = divide_up(kMaxShareColumns, args.width);
   const int64_t elements_each = std::min(slabs.rows, members) * args.width;
   share_out_grid(slabs.count, slabs.sets, most_sets, elements_each, threads, [&](int64_t slab, Range sets) {
-    kernels.backward(args, slabs, {{slab * slabs.rows, std::min((slab + 1) * slabs.rows, members)}, sets, slab});
+    kernels.backward(args, slabs, {{slab * slabs.rows, std::min((slab + 1) * slabs.rows, members)}, sets, slab},
+                     new_scratch(args).data());
   });
 }
 
@@ -98,7 +104,7 @@ void sum_over_slabs(const Kernels& kernels, const Parameter& gradient, const Sla
 
 int64_t run(const ForwardArgs& args, Workspace, int threads) {
   const Kernels& kernels = *in_use;
-  share_out(args.rows, args.width, threads, [&](Range rows) { kernels.forward(args, rows); });
+  share_out(args.rows, args.width, threads, [&](Range rows) { kernels.forward(args, rows, new_scratch(args).data()); });
   return 0;
 }
 

@@ -33,9 +33,10 @@ struct Share {
 
 struct Kernels {
   const char* name;
-  void (*forward)(const ForwardArgs& args, Range rows);
+  // With a rotary embedding, `scratch` has a float for each column.
+  void (*forward)(const ForwardArgs& args, Range rows, float* scratch);
   // Writes the gradients of the share's rows, and overwrites its sums.
-  void (*backward)(const BackwardArgs& args, const Slabs& slabs, const Share& share);
+  void (*backward)(const BackwardArgs& args, const Slabs& slabs, const Share& share, float* scratch);
   // Writes one set's row of a gradient from its sums; a gradient that never varies has only set 0. Here and below,
   // `columns` begins at a multiple of kColumnStep.
   void (*sum_slabs)(const Parameter& gradient, const Slabs& slabs, const Sums& sums, int64_t set, Range columns);

@@ -10,6 +10,7 @@ struct Needs {
   int pack;               // 8, 4 or 1 elements
   int joined_threads;     // of a backward block that takes both slices of a row; 0 if no block can
   bool one_shot;          // forward without a loop
+  bool half_warp;         // a row's threads are one subwarp of at most 16
   bool relaunches;        // slices meet in the workspace, between launches
   bool simple_rows;       // one 32-bit multiplication finds a row in every tensor, which is all that a lean loop can do
   bool whole_blocks;      // a block of scaled output lies in one subwarp or two, and a row has whole tiles of scales
@@ -19,8 +20,9 @@ struct Needs {
 struct Kernel {
   const void* function = nullptr;
   bool is_lean_loop = false;
-  bool stages_weight = false;  // in forward, which otherwise keeps it in registers
-  bool joins_slices = false;   // in backward: a block takes both slices of its rows
+  bool stages_weight = false;    // in forward, which otherwise keeps it in registers
+  bool joins_slices = false;     // in backward: a block takes both slices of its rows
+  bool doubles_threads = false;  // in forward: a thread takes half of what the plan gives it
   explicit operator bool() const { return function; }
 };
 
@@ -32,6 +34,7 @@ Kernel dropout_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel general_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel modulated_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel gated_forward_kernel(const ForwardArgs& args, Needs needs);
+Kernel rotary_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel fp8_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel block_scaled_forward_kernel(const ForwardArgs& args, Needs needs);
 Kernel lean_backward_kernel(const BackwardArgs& args, Needs needs);
@@ -41,6 +44,7 @@ Kernel joined_backward_kernel(const BackwardArgs& args, Needs needs);
 Kernel general_backward_kernel(const BackwardArgs& args, Needs needs);
 Kernel varying_backward_kernel(const BackwardArgs& args, Needs needs);
 Kernel fused_backward_kernel(const BackwardArgs& args, Needs needs);
+Kernel rotary_backward_kernel(const BackwardArgs& args, Needs needs);
 
 const void* finalize_kernel();
 const void* check_rebuild_kernel();

@@ -18,10 +18,18 @@ int bytes_per_column(std::initializer_list<const Rows*> tensors) {
   return bits / 8;
 }
 
+// With the rotary embedding, a pack must lie within one half of a head's rotated channels, or of its others.
+int widest_pack_of(const Problem& problem) {
+  const Rotary& rotary = problem.rotary;
+  if (!rotary.cos.data) return widest_pack(problem.width);
+  if (rotary.head_width % 2) throw Refusal("the CUDA kernels rotate only heads of an even width");
+  return std::min(widest_pack(rotary.pairs), widest_pack(rotary.head_width / 2));
+}
+
 // The elements that fill one access of the widest dtype, or fewer if they do not divide the width.
-int choose_pack(int width, bool has_fp32, Tensors tensors) {
+int choose_pack(const Problem& problem, bool has_fp32, Tensors tensors) {
   const auto is_fp32 = [](const Rows* rows) { return rows->data && rows->dtype == DType::kFloat32; };
-  return std::min(widest_pack(width), has_fp32 || std::any_of(tensors.begin(), tensors.end(), is_fp32) ? 4 : 8);
+  return std::min(widest_pack_of(problem), has_fp32 || std::any_of(tensors.begin(), tensors.end(), is_fp32) ? 4 : 8);
 }
 
 bool is_fused(const BackwardArgs& args) { return args.gate.data || args.multiplier.data; }
@@ -41,6 +49,7 @@ Kernel first_kernel(const Args& args, Needs needs, std::initializer_list<Kernel 
 }
 
 Kernel find_kernel(const ForwardArgs& args, Needs needs) {
+  if (args.rotary.cos.data) return rotary_forward_kernel(args, needs);
   if (args.blocks.values) return block_scaled_forward_kernel(args, needs);
   if (args.output.dtype == DType::kFloat8) return fp8_forward_kernel(args, needs);
   const auto lean = args.residual_out.data ? add_forward_kernel : plain_forward_kernel;
@@ -51,6 +60,7 @@ Kernel find_kernel(const ForwardArgs& args, Needs needs) {
 }
 
 Kernel find_kernel(const BackwardArgs& args, Needs needs) {
+  if (args.rotary.cos.data) return rotary_backward_kernel(args, needs);
   if (is_fused(args)) return first_kernel(args, needs, {joined_backward_kernel, fused_backward_kernel});
   return first_kernel(args, needs,
                       {joined_backward_kernel, lean_backward_kernel, dropout_backward_kernel,
@@ -109,6 +119,7 @@ class RowKernel {
   bool plan_for(const ForwardArgs& args, Demand demand, Needs needs) {
     const DeviceInfo& info = device_.info();
     needs.relaunches = relaunches();
+    needs.half_warp = plan_.geometry.threads_x <= kWarp / 2 && plan_.layout.subwarps == 1;
     needs.one_shot = takes_one_shot(plan_, args, info, tuning_);
     kernel_ = find_kernel(args, needs);
     if (!kernel_) {  // no general loop has both quantized output and parameters that vary
@@ -117,6 +128,7 @@ class RowKernel {
     }
     if (!kernel_) throw std::logic_error("fused_norm has no kernel for this call");
     if (needs.one_shot) {
+      if (kernel_.doubles_threads) plan_.layout.subwarp_lanes = plan_.geometry.threads_x *= 2;
       plan_one_shot(plan_, rows_, demand, info, tuning_);
       return !plan_.geometry.cluster || device_.resident(kernel_.function, plan_.geometry) > 0;
     }
@@ -201,12 +213,13 @@ int64_t run(const ForwardArgs& given, Workspace workspace, int ordinal, uintptr_
   const Tensors tensors = {&args.input, &launch.second, &args.output, &args.residual_out};
   // Block-scaled output has the packs of the output that it quantizes, whether that is stored or not.
   const bool quantizes_fp32 = args.blocks.values && args.norm_dtype == DType::kFloat32;
-  const int pack = choose_pack(args.width, quantizes_fp32, tensors);
+  const int pack = choose_pack(args, quantizes_fp32, tensors);
   // Room is kept for a residual even without one, so that the fused and the unfused add share slices and so bits.
   const int streamed = bytes_per_column({&args.input, &second});
   const int reserved = std::max(
       {streamed, bytes_per_column({&args.input, &args.input}), bytes_per_column({&args.input, &args.residual_out})});
-  Demand demand{pack, forward_elements(pack), launch.has_bias, streamed, reserved, false};
+  const int elements = args.rotary.cos.data ? rotary_forward_elements(pack) : forward_elements(pack);
+  Demand demand{pack, elements, launch.has_bias, streamed, reserved, false};
   if (args.blocks.values) {
     demand.block_packs = block_width(args.blocks.format) / pack;
     demand.pads_rows = args.blocks.format != BlockFormat::kFp8;
@@ -242,14 +255,16 @@ int64_t run(const BackwardArgs& given, Workspace workspace, int ordinal, uintptr
 
   const Tensors tensors = {&args.grad_output, &args.grad_residual_out, &args.saved,         &args.gate,
                            &args.input,       &args.grad_input,        &args.grad_residual, &args.grad_gate};
-  const int pack = choose_pack(args.width, false, tensors);
+  const int pack = choose_pack(args, false, tensors);
   // Room is kept for the input of a multiplier, so that the slices do not depend on whether its gradient is wanted.
   const int always_streamed = bytes_per_column({&args.grad_output, &args.saved, &args.grad_residual_out, &args.gate});
   const int streamed = always_streamed + bytes_per_column({&args.input});
   const int reserved = always_streamed + (args.multiplier.data ? kAccessBytes / std::max(pack, 4) : 0);
   const int parameters = args.bias.data || args.multiplier.data ? 2 : 1;
-  const Demand demand{pack, is_fused(args) ? kFusedBackwardElements : kBackwardElements, parameters, streamed, reserved,
-                      true};
+  const int elements = args.rotary.cos.data ? rotary_backward_elements(pack)
+                       : is_fused(args)     ? kFusedBackwardElements
+                                            : kBackwardElements;
+  const Demand demand{pack, elements, parameters, streamed, reserved, true};
   const bool loads_parameters = args.weight.by_row() || args.bias.by_row() || args.multiplier.by_row() ||
                                 args.grad_weight.by_row() || args.grad_bias.by_row();
   if (loads_parameters || is_fused(args)) require_32_bit_rows(args);

@@ -34,9 +34,25 @@ FUSED_NORM_HOST_DEVICE constexpr T ceil_div(T n, T divisor) {
 constexpr int forward_elements(int pack) { return pack > 1 ? 32 : 16; }
 constexpr int kBackwardElements = 16;
 constexpr int kFusedBackwardElements = 8;  // with a gate or a multiplier, which need the registers
+// With the rotary embedding, each pack needs a register for its column, and each pair two for its angle.
+constexpr int rotary_forward_elements(int pack) { return pack > 1 ? 4 * pack : 8; }
+constexpr int rotary_backward_elements(int pack) { return pack > 1 ? kBackwardElements : 8; }
 
 // LayerNorm without a bias adds zeros, so that it needs no instance of its own.
 inline bool stages_bias(const ForwardArgs& args) { return args.norm == Norm::kLayer || args.bias.data; }
+
+// How a kernel with the rotary embedding finds a column's head, and that head's angles.
+struct Heads {
+  struct Run {  // one of `Rotary::runs`
+    IndexDivisor heads_each, count;
+    FUSED_NORM_HOST_DEVICE uint32_t of(uint32_t head) const { return count.remainder(heads_each.quotient(head)); }
+  };
+  uint32_t in_row;
+  IndexDivisor half_width;
+  Run runs[2];
+  uint32_t indices;           // of the angles' first stride: the rows of their table, or the count of the first run
+  uint32_t to_second_angles;  // the bytes between the two halves of a couple's; see device/rotary.cuh
+};
 
 struct Layout {
   int slice_width;
@@ -48,6 +64,7 @@ struct Layout {
   int depth;
   uint32_t ring_offset, stage_bytes;
   uint32_t table_offset;  // of the maxima of blocks that are longer than a subwarp
+  Heads heads;
   Segments segments;
   uint32_t row_step;  // the rows of all of a segment's blocks: each takes blockDim.y of every so many
 

@@ -137,6 +137,17 @@ int64_t count_segment_blocks(int64_t segments, int64_t resident) {
   return blocks;
 }
 
+Heads heads_of(const Problem& problem, int pack) {
+  const Rotary& rotary = problem.rotary;
+  Heads heads;
+  heads.in_row = problem.width / rotary.head_width;
+  heads.half_width = IndexDivisor(rotary.head_width / 2);
+  for (int i : {0, 1}) heads.runs[i] = {IndexDivisor(rotary.runs[i].rows_each), IndexDivisor(rotary.runs[i].count)};
+  heads.indices = rotary.positions.data ? rotary.table_rows : rotary.runs[0].count;
+  heads.to_second_angles = (rotary.interleaved ? rotary.pairs : pack) / 2 * bits_of(rotary.dtype) / 8;
+  return heads;
+}
+
 }  // namespace
 
 Plan plan_row(const Problem& problem, const Demand& demand, const DeviceInfo& device, const Tuning& tuning) {
@@ -155,6 +166,7 @@ Plan plan_row(const Problem& problem, const Demand& demand, const DeviceInfo& de
   plan.layout.subwarp_lanes = std::min(threads & -threads, kWarp);
   plan.layout.subwarps = threads / plan.layout.subwarp_lanes;
   plan.layout.segments = Segments(problem);
+  if (problem.rotary.cos.data) plan.layout.heads = heads_of(problem, demand.pack);
   return plan;
 }
 

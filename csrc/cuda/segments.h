@@ -3,7 +3,7 @@
 #pragma once
 #include <algorithm>
 
-#include "args.h"
+#include "cuda/divisor.h"
 
 namespace fused_norm::cuda {
 
@@ -11,7 +11,7 @@ namespace fused_norm::cuda {
 struct Segments {
   int64_t rows;  // of each
   uint32_t count = 1, pitch = 0, spacing = 1;
-  uint32_t reciprocal = 1u << 31, shift = 31;  // of `count`
+  IndexDivisor by_count;
 
   Segments() = default;
   explicit Segments(const Problem& problem) : rows(problem.rows) {
@@ -22,14 +22,11 @@ struct Segments {
     pitch = sets.rows_each;
     spacing = interleaved ? count : 1;
     rows /= count;
-    while (uint64_t{1} << (shift - 31) < count) ++shift;
-    reciprocal = static_cast<uint32_t>(((uint64_t{1} << shift) + count - 1) / count);
+    by_count = IndexDivisor(count);
   }
 
-  // block / count, exact below 2**31. A division would take the loop's bounds out of the warp's uniform registers.
-  FUSED_NORM_HOST_DEVICE uint32_t share_of(uint32_t block) const {
-    return static_cast<uint32_t>(uint64_t{block} * reciprocal >> shift);
-  }
+  // A real division would take the loop's bounds out of the warp's uniform registers.
+  FUSED_NORM_HOST_DEVICE uint32_t share_of(uint32_t block) const { return by_count.quotient(block); }
 
   // Whether one 32-bit multiplication finds a row within a segment of this tensor.
   bool are_simple_in(const Rows& tensor) const {

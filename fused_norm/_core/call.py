@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from . import arguments
+from . import arguments, rotary
 from .options import Options
 from .torch_private import any_autocast
 
@@ -40,6 +40,7 @@ def _one_element(dtype: torch.dtype) -> Callable[[str, Tensors], None]:
     return check
 
 
+_ANGLES = Operand("leading", "in torch ops", is_saved=True, needs_source=True, check=rotary.check_angles)
 # What forward reads. The checks, autograd, the ops, DTensor, nested tensors and vmap all follow this table.
 OPERANDS = {
     "input": Operand("rows", "computed"),
@@ -51,6 +52,9 @@ OPERANDS = {
     ),
     "gate": Operand("rows", "computed", is_saved=True, needs_source=True),
     "addend": Operand("rows", "the output's", needs_source=True),
+    **dict.fromkeys(("cos", "sin"), _ANGLES),
+    **dict.fromkeys(("cos_table", "sin_table"), _ANGLES._replace(kind="whole")),
+    "positions": Operand("leading", is_saved=True, check=rotary.check_positions),
     "seed": Operand("whole", is_saved=True, scales_input=True, check=_one_element(torch.int64)),  # of the dropout mask
     "scale": Operand("whole", check=_one_element(torch.float32)),  # of an FP8 output
     "tensor_scale": Operand("whole", check=_one_element(torch.float32)),  # of NVFP4 values

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import memory, torch_private
+from . import memory, rotary, torch_private
 from .call import Results, Tensors
 from .options import Options
 
@@ -73,6 +73,9 @@ class CudaKernels(Kernels):
     def __init__(self, module: Any, index: int, runtime: CudaRuntime) -> None:
         super().__init__(module)
         self._index, self.runtime = index, runtime
+
+    def can_take(self, tensors: Results, options: Options) -> bool:
+        return super().can_take(tensors, options) and not (rotary.is_in(tensors) and options.shape[-1] % 2)
 
     def can_quantize(self, operands: Tensors, results: Results, options: Options) -> bool:
         rows = operands["input"].numel() // math.prod(options.shape)

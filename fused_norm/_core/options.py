@@ -35,6 +35,7 @@ class Options(NamedTuple):
     power_of_two: bool = False
     norm_dtype: torch.dtype | None = None  # what the norm is rounded to before it is quantized in blocks
     scale_alignment: int = 1
+    interleaved: bool = False  # the rotary embedding's pairs
 
 
 OPTION_NAMES = Options._fields
@@ -43,6 +44,7 @@ _FUSION_CHECKS: dict[str, Any] = {
     "activation": arguments.as_activation,
     "gate_first": bool,
     "power_of_two": bool,
+    "interleaved": bool,
     "scale_alignment": arguments.as_alignment,
 }
 

@@ -6,8 +6,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from . import blocks, dropout
-from .call import FLOAT8, FP8_MAX, OUTPUTS, PARAMETERS, Results, Tensors, gradient_shape, saved_rows, statistics_dtype
+from . import blocks, dropout, rotary
+from .call import (
+    FLOAT8,
+    FP8_MAX,
+    IN_TORCH_OPS,
+    OUTPUTS,
+    PARAMETERS,
+    Results,
+    Tensors,
+    gradient_shape,
+    saved_rows,
+    statistics_dtype,
+)
 from .options import Options, replace
 
 
@@ -86,10 +97,12 @@ def quantize(y: Tensor, scale: Tensor | None, options: Options) -> tuple[Tensor,
 
 
 def _norm_dtype(operands: Tensors, output: torch.dtype, exact: torch.dtype, options: Options) -> torch.dtype:
-    """What the norm's result is rounded to before a gate or an addend meets it. `exact` means no rounding."""
+    """What the norm's result is rounded to before a gate, an addend or a rotation. `exact` means no rounding."""
     input, weight, addend = operands["input"], operands.get("weight"), operands.get("addend")
     if addend is not None:
         return output if input.dtype == addend.dtype == output else exact
+    if rotary.is_in(operands):
+        return output if options.round_before_weight else exact
     if operands.get("gate") is None or options.gate_first:
         return output
     if not options.round_before_weight:
@@ -140,6 +153,8 @@ def forward(operands: Tensors, wanted: Results, options: Options) -> Tensors:
         y = y.to(rounded).to(dtype) * gate
     if addend is not None:
         y = y.to(rounded).to(dtype) + addend
+    if rotary.is_in(operands):
+        y = rotary.rotate(y.to(rounded).to(dtype), operands, options.interleaved)
 
     if wanted["output"] != FLOAT8:
         return {"output": y.to(wanted["output"]), **results}
@@ -178,6 +193,8 @@ def _norm_gradients(tensors: Tensors, wanted: Results, options: Options) -> tupl
         gate = gate.contiguous().to(dtype)
         activated = _activate(gate, options)
         dy, x = (dy, x * activated) if options.gate_first else (dy * activated, x)
+    if rotary.is_in(tensors):
+        dy = rotary.rotate(dy, tensors, options.interleaved, back=True)
     if statistics is None:
         xhat, (rstd, *_) = _standardize(x, options)
     else:
@@ -195,9 +212,13 @@ def _norm_gradients(tensors: Tensors, wanted: Results, options: Options) -> tupl
     gradients["grad_bias"] = dy
     if gate is not None and options.gate_first:
         dx, gradients["grad_gate"] = dx * activated, dx * source * _slope(gate, options)
-    elif gate is not None:
+    elif gate is not None or any(name in wanted for name in IN_TORCH_OPS):
         y = xhat if weight is None else xhat * weight
-        gradients["grad_gate"] = grad_output * (y if bias is None else y + bias) * _slope(gate, options)
+        y = y if bias is None else y + bias
+        if gate is None:
+            gradients.update(rotary.gradients(y, grad_output, tensors, options.interleaved))
+        else:
+            gradients["grad_gate"] = grad_output * y * _slope(gate, options)
     return dx, gradients
 
 

@@ -52,13 +52,11 @@ class _Transformable(torch.autograd.Function):
         operands, dims = call.name(arguments[:-1]), call.name(in_dims[:-1])
         rank = operands["input"].dim() + (dims["input"] is None)
         for name, tensor in operands.items():
-            if tensor is not None and name in ROW_OPERANDS:
+            if tensor is not None and name in (*ROW_OPERANDS, *LEADING):
                 is_shared = dims[name] is None
                 operands[name] = (
                     tensor.expand(info.batch_size, *tensor.shape) if is_shared else tensor.movedim(dims[name], 0)
                 )
-            elif tensor is not None and name in LEADING:
-                operands[name] = tensor.unsqueeze(0) if dims[name] is None else tensor.movedim(dims[name], 0)
             elif dims[name] is not None:
                 batch = tensor.movedim(dims[name], 0)
                 operands[name] = batch.reshape(len(batch), *[1] * (rank - batch.dim()), *batch.shape[1:])

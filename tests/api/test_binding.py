@@ -14,7 +14,10 @@ FORMS = {
     "add": {"residual", "residual_out", "multiplier", "grad_residual_out", "grad_residual", "grad_multiplier"},
     "gate": {"gate", "grad_gate"},
     "addend": {"addend"},
+    "angles": {"cos", "sin"},
+    "table": {"cos_table", "sin_table", "positions"},
 }
+ROTARY_SHAPES = {"cos": (4, 8), "sin": (4, 8), "cos_table": (9, 8), "sin_table": (9, 8), "positions": (4,)}
 
 
 def tensors_of(direction, device, form="add"):
@@ -22,8 +25,9 @@ def tensors_of(direction, device, form="add"):
     absent = {name for other, names in FORMS.items() if other != form for name in names}
 
     def new(name, kind):
-        shape = {"rows": (4, 16), "parameter": (16,), "statistics": (8,)}.get(kind)
-        return None if shape is None or name in absent else torch.full(shape, 7.0, device=device)
+        shape = ROTARY_SHAPES.get(name) or {"rows": (4, 16), "parameter": (16,), "statistics": (8,)}.get(kind)
+        dtype = torch.int64 if name == "positions" else torch.float32
+        return None if shape is None or name in absent else torch.full(shape, 7, dtype=dtype, device=device)
 
     if direction == "forward":
         results = {"output": "rows", "residual_out": "rows", "statistics": "statistics", "row_scales": None}
@@ -39,7 +43,8 @@ def tensors_of(direction, device, form="add"):
 def wrong_versions(tensor):
     freed = tensor.clone()
     freed.untyped_storage().resize_(0)
-    yield from (tensor[1:], torch.cat([tensor, tensor]), tensor.double(), tensor.long(), tensor.to("meta"))
+    yield from (tensor[1:], torch.cat([tensor, tensor]), tensor.double(), tensor.to("meta"))
+    yield tensor.long() if tensor.is_floating_point() else tensor.float()
     yield from (tensor.to(torch.float8_e4m3fn), tensor.to_sparse(), "tensor", 3)
     if type(devices.kernels_for(tensor)) is devices.Kernels:  # the simulator would be asked to map it
         yield freed
@@ -50,14 +55,14 @@ def is_untouched(*dicts):
 
 
 @pytest.mark.parametrize(
-    ("direction", "form"), [*(("forward", form) for form in FORMS), ("backward", "add"), ("backward", "gate")]
+    ("direction", "form"),
+    [*(("forward", form) for form in FORMS), *(("backward", form) for form in FORMS if form != "addend")],
 )
 def test_each_operand_is_checked(native, direction, form):
     tensors, results = tensors_of(direction, native.device, form)
     first = next(iter(tensors.values()))
-    second_result = {"add": list(results)[1], "gate": "grad_gate" if direction == "backward" else "output"}.get(
-        form, "output"
-    )
+    second_result = {"add": list(results)[1], "gate": "grad_gate"}.get(form, "grad_input")
+    second_result = second_result if second_result in results else "output"
     kernels, options = devices.kernels_for(first), Options((16,), True, 1e-5, activation="silu")
 
     def assert_refused(changes, options=options, match=None):
@@ -68,14 +73,24 @@ def test_each_operand_is_checked(native, direction, form):
     for name, tensor in (tensors | results).items():
         if name == "tensor_scale":  # which test_block_scaled.py gives it
             continue
-        assert_refused({name: "tensor"}, match=f"{name} is not a strided tensor")  # so the binding knows this name
+        if tensor is not None or name not in ROTARY_SHAPES:  # which it looks for only beside their fellows
+            assert_refused({name: "tensor"}, match=f"{name} is not a strided tensor")  # so the binding knows this name
         for wrong in [first.clone()] if tensor is None else wrong_versions(tensor):
             assert_refused({name: wrong})
     required = {"forward": ("input", "output", "residual_out"), "backward": ("grad_output", "statistics", "source")}
-    for name in (*required[direction], *(("input", "multiplier", "gate") if direction == "backward" else ())):
+    for name in (
+        *required[direction],
+        *ROTARY_SHAPES,
+        *(("input", "multiplier", "gate") if direction == "backward" else ()),
+    ):
         if (tensors | results)[name] is not None:
             assert_refused({name: None})
-    assert_refused({second_result: tensors.get(form, first)})  # a result over something that is read
+    if form in ("angles", "table"):  # a result over something that is read
+        shared = torch.full((9, 16), 7.0, device=native.device)
+        name = "cos" if form == "angles" else "cos_table"
+        assert_refused({second_result: shared[:4], name: shared[: len(tensors[name]), :8]})
+    else:
+        assert_refused({second_result: tensors.get(form, first)})
     assert_refused({second_result: results[second_result][:1].expand(4, 16)})
     for unknown in ((tensors | {"other": first}, results), (tensors, results | {"other": first.clone()})):
         with pytest.raises(kernels.refusal, match="other is not"):

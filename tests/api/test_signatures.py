@@ -13,6 +13,7 @@ LAYER = "normalized_shape, weight=None, bias=None, eps=1e-05, *"
 RMS = "normalized_shape, weight=None, eps=None, *, bias=None"
 ADD = f"multiplier=None, group_size=None, {OPTIONS}"
 GATE = "activation='silu', gate_first=False, group_size=None"
+ROTARY = "interleaved=False, positions=None, out=None"
 FP8 = "residual=None, scale=None, residual_dtype=None, zero_centered=False, persistent=None"
 BLOCKS = (
     "residual=None, inplace=False, keep_output=False, tensor_scale=None, scale_alignment=1, power_of_two=False, "
@@ -31,6 +32,8 @@ SIGNATURES = {
     "add_rms_norm_": f"input, residual, {RMS}, residual_dtype=None, {ADD}",
     "gated_layer_norm": f"input, gate, {LAYER}, {GATE}, {OPTIONS}",
     "gated_rms_norm": f"input, gate, {RMS}, {GATE}, {OPTIONS}",
+    "rotary_layer_norm": f"input, cos, sin, {LAYER}, {ROTARY}, {OPTIONS}",
+    "rotary_rms_norm": f"input, cos, sin, {RMS}, {ROTARY}, {OPTIONS}",
     "layer_norm_fp8": f"input, {LAYER}, {FP8}",
     "rms_norm_fp8": f"input, {RMS}, {FP8}",
     "quantized_layer_norm": f"input, {LAYER}, format, {BLOCKS}",

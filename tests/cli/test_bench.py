@@ -172,6 +172,11 @@ def test_bytes_for_each_element(dtype, op, forward, backward):
     assert traffic == [forward, backward, forward + backward]
 
 
+def test_each_tokens_angles_count_once():
+    assert Case("rms", "rotary", "forward", "bf16", 64, 128).traffic == 64 * 512 + 64 // cases._HEADS * 256
+    assert Case("rms", "rotary-across", "both", "bf16", 3, 5120).traffic == 3 * (5120 * 10 + 2 * 512)
+
+
 def test_block_scales_count_as_traffic():
     traffic = [Case("rms", op, "forward", "bf16", 1, 128).traffic for op in ("fp8_1x128", "mxfp8", "nvfp4")]
     assert traffic == [256 + 128 + 4, 256 + 128 + 4, 256 + 64 + 8]

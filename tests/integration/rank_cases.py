@@ -186,6 +186,29 @@ def fusions(mesh, backend):
             assert_near(distributed_results(mesh, fusion, given, placements), expected)
 
 
+def rotary(mesh, backend):
+    """As `fusions`, with norms of one head and of all, and with angles for each token and from a table."""
+    x, weight, cos, sin = (torch.randn(shape) for shape in ((2, 3, 4, 16), (4, 16), (1, 3, 1, 8), (1, 3, 1, 8)))
+    leaves, positions = [x.requires_grad_(), weight.requires_grad_()], torch.randint(3, (2, 3, 1))
+
+    def by_head(x, weight, cos, sin):
+        return (fused_norm.rotary_rms_norm(x, cos, sin, 16, weight[None, None]),)
+
+    def across(x, weight, cos, sin, positions):
+        return (fused_norm.rotary_layer_norm(x, cos, sin, (4, 16), weight, positions=positions, interleaved=True),)
+
+    for call, others in ((by_head, (cos, sin)), (across, (cos.view(3, 8), sin.view(3, 8), positions))):
+        expected = with_gradients(call(*leaves, *others), leaves)
+        spread = [distribute_tensor(tensor, mesh, [Replicate()]) for tensor in others]
+        for dim in range(4):
+            before, placements = backend.calls, (Shard(dim), Replicate())
+            results = distributed_results(mesh, lambda *t, f=call, s=spread: f(*t, *s), leaves, placements)
+            assert backend.calls - before == 2
+            assert_near(results, expected)
+    with pytest.raises(TypeError, match="cos must be a DTensor"):
+        fused_norm.rotary_rms_norm(distribute_tensor(x.detach(), mesh, [Shard(2)]), cos, sin, 16)
+
+
 def parameters_sharded_with_their_rows(mesh, backend):
     given = FUSIONS["multiplier"].operands()
     spread = [distribute_tensor(tensor.detach(), mesh, [Shard(0)]).requires_grad_() for tensor in given]
@@ -255,6 +278,7 @@ CASES = [
     replicated_rows,
     sharded_width,
     fusions,
+    rotary,
     parameters_sharded_with_their_rows,
     compiled,
     partial_input,

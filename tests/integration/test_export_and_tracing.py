@@ -114,7 +114,11 @@ def every_function(x, r, w, b):
     scales = [norm(x, WIDTH)[1] for norm in (fused_norm.layer_norm_fp8, fused_norm.rms_norm_fp8)]
     for norm in (fused_norm.quantized_layer_norm, fused_norm.quantized_rms_norm):
         scales.append(norm(x[..., :32], 32, format="nvfp4").scales.float())
-    return outputs, in_place, gated, scales
+    rotary = [
+        norm(x, r[..., :4], r[..., 4:8], WIDTH, w)
+        for norm in (fused_norm.rotary_layer_norm, fused_norm.rotary_rms_norm)
+    ]
+    return outputs, in_place, gated, scales, rotary
 
 
 def test_symbolic_trace_records_each_function_as_one_call():

@@ -29,6 +29,7 @@ class Log(TorchFunctionMode):
 def test_each_function_mode_sees_the_public_function_and_nothing_inside_it(native, name):
     function, (x, r, w, _) = getattr(fused_norm, name), operands(native.device, width=32, requires_grad=False)
     rows = (x, r) if name.startswith(("add", "gated")) else (x,)
+    rows += r.chunk(2, -1) if name.startswith("rotary") else ()
     options = {"format": "mxfp8"} if name.startswith("quantized") else {}
     with Log() as outer, Log() as inner:
         function(*rows, 32, w, **options)

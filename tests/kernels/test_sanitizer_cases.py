@@ -4,10 +4,12 @@ They go from small to large. scripts/gpu_check.sh leaves racecheck of the `many_
 """
 
 import pytest
+import torch
 from block_formats import BLOCKS, assert_quantizes
 from cases import BF16, F32, NORMS, make_case, tuned
 from fp8 import check_fp8
 from fusions import MAIN_FORMS, fused_case
+from rotary_cases import rotary_case
 
 import fused_norm
 
@@ -32,6 +34,13 @@ def test_forward_and_backward(cuda, shape):
 @pytest.mark.parametrize("form", MAIN_FORMS)
 def test_fusions(cuda, form, shape):
     fused_case(cuda, NORMS[MAIN_FORMS.index(form) % 2], form, shape, persistent=True).check()
+
+
+@pytest.mark.parametrize(("shape", "pairs"), [((50, 4, 128), 64), ((9, 3, 50), 9), ((3, 150, 112), 24)], ids=str)
+def test_rotary(cuda, shape, pairs):
+    for interleaved in (False, True):
+        options = {"pairs": pairs, "across": shape[1] > 4, "interleaved": interleaved, "persistent": interleaved}
+        rotary_case(cuda, "rms", shape, table=torch.int64, **options).check()
 
 
 @pytest.mark.parametrize("shape", [(300, 384), (70, 768), (9, 4096), (3, 16512)], ids=str)

@@ -114,7 +114,7 @@ def _decode(instruction: Instruction) -> _Effect:
         destinations = [f"P{bit}" for bit in set_bits(int(sources[2], 16))]
         sources = [register, sources[2], hex(int(byte or 0))]
     elif opcode == "HFMA2" and sources[:2] == ["-RZ", "RZ"]:  # ptxas's way to load a constant on an idle pipe
-        halves = struct.pack("ee", float(sources[3]), float(sources[2]))
+        halves = struct.pack("ee", *(float(sources[i].replace("QNAN", "NAN")) for i in (3, 2)))
         compute, sources = SEMANTICS["MOV"], [hex(int.from_bytes(halves, "little"))]
     elif opcode == "SYNCS" and "TRYWAIT" in modifiers:  # a wait for the cluster counts as one try
         compute, sources = SEMANTICS["MOV"], ["PT"]
@@ -122,8 +122,12 @@ def _decode(instruction: Instruction) -> _Effect:
 
 
 class Kernel:
-    def __init__(self, code: list[Instruction]) -> None:
+    def __init__(self, code: list[Instruction], reads_zeros: bool = False) -> None:
+        """With `reads_zeros`, a load of one word from global memory gives 0, which decides a branch on a position."""
         self._code, self._effects = code, [_decode(instruction) for instruction in code]
+        for index, (destinations, _, _) in enumerate(self._effects):
+            if reads_zeros and code[index].opcode == "LDG" and len(destinations) == 1:
+                self._effects[index] = _Effect(destinations, ["RZ"], SEMANTICS["MOV"])
 
     def walk(self, bank: bytes, special_registers: dict[str, int]) -> list[Step]:
         values, path, index = _Values(bank, special_registers), [], 0
@@ -192,7 +196,7 @@ def _execute_bitwise(instruction: Instruction, effect: _Effect, values: _Values)
 
 @functools.cache
 def _kernel(symbol: str, architecture: str) -> Kernel:
-    return Kernel(disassemble(architecture, symbol)[symbol])
+    return Kernel(disassemble(architecture, symbol)[symbol], reads_zeros="Rotary" in symbol)
 
 
 def trace(

@@ -3,6 +3,7 @@
 #pragma once
 #include "cpu/kernels/gate.h"
 #include "cpu/kernels/kinds.h"
+#include "cpu/kernels/rotary.h"
 #include "cpu/kernels/saved.h"
 
 namespace fused_norm::cpu {
@@ -100,20 +101,25 @@ void backward_row(const BackwardArgs& args, int64_t row, const Slabs& slabs, int
 
 // Takes the rows of a share in the order in which they lie in memory: in each turn, a run of each set.
 template <Norm kNorm, typename Kind>
-[[gnu::noinline, gnu::flatten]] void backward_rows(const BackwardArgs& given, const Slabs& slabs, const Share& share) {
+[[gnu::noinline, gnu::flatten]] void backward_rows(const BackwardArgs& given, const Slabs& slabs, const Share& share,
+                                                   float* scratch) {
   BackwardArgs args = Kind::pin(given);
+  if (args.rotary.cos.data) args.grad_output = as_rows(scratch);
   const int64_t sets = slabs.sets, run = slabs.run;
   int64_t turn = share.members.begin / run, offset = share.members.begin % run;
   for (int64_t left = share.members.end - share.members.begin; left > 0; left -= run - offset, offset = 0, ++turn) {
     for (int64_t set = share.sets.begin; set < share.sets.end; ++set) {
       const int64_t first = (turn * sets + set) * run + offset, end = first + smaller(left, run - offset);
-      for (int64_t row = first; row < end; ++row)
+      for (int64_t row = first; row < end; ++row) {
+        if (args.rotary.cos.data)
+          rotate_row(given, row, row_of(given.grad_output, row), as_row(scratch), DType::kFloat32, -1);
         backward_row<kNorm, typename Kind::At>(args, row, slabs, share.slab * sets + set);
+      }
     }
   }
 }
 
-[[gnu::flatten]] void backward(const BackwardArgs& args, const Slabs& slabs, const Share& share) {
+[[gnu::flatten]] void backward(const BackwardArgs& args, const Slabs& slabs, const Share& share, float* scratch) {
   const auto for_each_pack_of_sums = [&](auto body) {
     const int64_t first = share.slab * slabs.sets + share.sets.begin, sets = share.sets.end - share.sets.begin;
     const Sums all[] = {slabs.weight, slabs.bias, slabs.multiplier};
@@ -127,7 +133,7 @@ template <Norm kNorm, typename Kind>
   with_kind(args, [&](auto kind) {
     using Kind = decltype(kind);
     const auto kernel = args.norm == Norm::kLayer ? backward_rows<Norm::kLayer, Kind> : backward_rows<Norm::kRms, Kind>;
-    kernel(args, slabs, share);
+    kernel(args, slabs, share, scratch);
     if (std::is_same_v<typename Kind::At, Paired>)
       for_each_pack_of_sums([](Vector sums, Whole at) { store(sums, at, in_order<Paired>(load(sums, at))); });
   });

@@ -5,7 +5,7 @@
 #include "cpu/kernels/gate.h"
 #include "cpu/kernels/kinds.h"
 #include "cpu/kernels/parameters.h"
-#include "cpu/kernels/row.h"
+#include "cpu/kernels/rotary.h"
 
 namespace fused_norm::cpu {
 namespace {
@@ -109,9 +109,10 @@ void write_output(const ForwardArgs& args, int64_t row, Statistics statistics, i
 }
 
 template <Norm kNorm, typename Kind>
-[[gnu::noinline, gnu::flatten]] void forward_rows(const ForwardArgs& given, Range rows) {
+[[gnu::noinline, gnu::flatten]] void forward_rows(const ForwardArgs& given, Range rows, float* scratch) {
   using At = typename Kind::At;
   ForwardArgs args = Kind::pin(given);
+  if (args.rotary.cos.data) args.output = as_rows(scratch);
   // Narrow rows go a few at a time, so that one's square root and division overlap the next one's sums.
   constexpr int kMaxTile = 8, kTileElements = 2048;
   const int tile = args.width * kMaxTile < kTileElements ? kMaxTile : (kTileElements + args.width - 1) / args.width;
@@ -122,15 +123,18 @@ template <Norm kNorm, typename Kind>
       if (args.residual_out.data) add_residual<At>(args, row);
       statistics[row - first] = row_statistics<kNorm, At>(args, row);
     }
-    for (int64_t row = first; row < end; ++row)
+    for (int64_t row = first; row < end; ++row) {
       write_output<kNorm, At>(args, row, statistics[row - first], row_to_prefetch(args, row, tile));
+      if (args.rotary.cos.data) rotate_row(given, row, as_row(scratch), row_of(given.output, row), args.norm_dtype, 1);
+    }
   }
 }
 
-void forward(const ForwardArgs& args, Range rows) {
+void forward(const ForwardArgs& args, Range rows, float* scratch) {
   with_kind(args, [&](auto kind) {
     using Kind = decltype(kind);
-    (args.norm == Norm::kLayer ? forward_rows<Norm::kLayer, Kind> : forward_rows<Norm::kRms, Kind>)(args, rows);
+    (args.norm == Norm::kLayer ? forward_rows<Norm::kLayer, Kind> : forward_rows<Norm::kRms, Kind>)(args, rows,
+                                                                                                    scratch);
   });
 }
 

@@ -12,7 +12,7 @@ enum Stage : unsigned {
   kGate = 2,
   kAnyParameters = 4,  // they may be absent, vary, or have another dtype than the rows
   kMultiplierOrAddend = 8,
-  kRare = 16,  // dropout, FP8 and `from_output`, none of which goes with a gate
+  kRare = 16,  // dropout, FP8, rotation and `from_output`, none of which goes with a gate
 };
 
 // `visit` calls `same(tensor)` for each tensor that has the kind's dtype, and `off(field)` for each field that is zero.
@@ -24,7 +24,7 @@ void visit_problem(Problem& problem, Same same, Off off) {
   if (!(kStages & kAnyParameters))
     same(problem.weight), same(problem.bias), off(problem.weight.varies), off(problem.bias.varies);
   if (!(kStages & kMultiplierOrAddend)) off(problem.multiplier.data);
-  if (!(kStages & kRare)) off(problem.dropout.seed);
+  if (!(kStages & kRare)) off(problem.dropout.seed), off(problem.rotary.cos.data);
 }
 
 template <unsigned kStages, typename Same, typename Off>

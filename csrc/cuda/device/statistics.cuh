@@ -69,7 +69,10 @@ class RowStatistics {
  private:
   template <typename Accumulate>
   static FUSED_NORM_DEVICE float sum(Accumulate add) {
-    return sum_elements<Tile::kElements>(add);
+    // Couples of 16 are summed apart, so that an instance may give each a thread of its own.
+    constexpr int kRun = Tile::kRotates && Tile::kPack == 8 ? 16 : Tile::kElements;
+    return fold_tree<Tile::kElements / kRun>(
+        [&](int run) { return sum_elements<kRun>([&](int i, float sum) { return add(run * kRun + i, sum); }); });
   }
 
   FUSED_NORM_DEVICE Moments::Partial subwarp_moments(const typename Tile::Values& x, bool is_rounded) const {

@@ -1,6 +1,6 @@
 // Which columns of a row a thread owns, and how they move between global memory and its registers.
 #pragma once
-#include "cuda/device/packs.cuh"
+#include "cuda/device/couples.cuh"
 
 namespace fused_norm::cuda {
 
@@ -11,10 +11,13 @@ FUSED_NORM_DEVICE uint32_t thread_in_block() { return threadIdx.y * blockDim.x +
 //
 // With packs of 1, addresses and predicates would cost more than the accesses. So each warp takes a contiguous run,
 // which makes the offsets constants, and only a warp at the row's end needs predicates.
-template <int kPackSize, int kElementCount>
+//
+// With the rotary embedding the packs lie elsewhere, in couples: see couples.cuh.
+template <int kPackSize, int kElementCount, bool kInCouples = false>
 class Tile {
  public:
   static constexpr int kPack = kPackSize, kElements = kElementCount, kPacks = kElements / kPack;
+  static constexpr bool kRotates = kInCouples;
   using Values = Floats<kElements>;
 
   // A thread's elements as they lie in memory.
@@ -34,8 +37,9 @@ class Tile {
   FUSED_NORM_DEVICE Tile(const Problem& problem, const Layout& layout)
       : slice_begin_(blockIdx.y * layout.slice_width),
         slice_width_(min(layout.slice_width, problem.width - slice_begin_)),
-        packs_(0) {
-    unrolled<kPacks>([&](int k) { packs_ += column(k) < slice_begin_ + slice_width_; });
+        packs_(0),
+        couples_(problem.rotary, layout.heads, slice_begin_) {
+    unrolled<kPacks>([&](int k) { packs_ += place(k) < slice_begin_ + slice_width_; });
     packs_ = ptx::keep_in_register(packs_);
   }
 
@@ -49,8 +53,11 @@ class Tile {
   FUSED_NORM_DEVICE int slice_width() const { return slice_width_; }
   FUSED_NORM_DEVICE int owned() const { return packs_ * kPack; }
   FUSED_NORM_DEVICE bool has(uint32_t k) const { return k < packs_; }
+  FUSED_NORM_DEVICE const Couple<kPack>& couple(int m) const { return couples_.each[m]; }
+  FUSED_NORM_DEVICE uint32_t slice_begin() const { return slice_begin_; }
   FUSED_NORM_DEVICE int column(int k) const {
-    if constexpr (kPack > 1) return slice_begin_ + (k * blockDim.x + threadIdx.x) * kPack;
+    if constexpr (kInCouples) return couple(0).column + couples_.from_first[k];
+    if (kPack > 1) return slice_begin_ + (k * blockDim.x + threadIdx.x) * kPack;
     return slice_begin_ + threadIdx.x / kWarp * kWarp * kPacks + threadIdx.x % kWarp + k * min(blockDim.x, kWarp);
   }
 
@@ -63,7 +70,8 @@ class Tile {
   }
 
   template <typename F>
-  static FUSED_NORM_DEVICE char* pack_address(char* first, int k, uint32_t threads = blockDim.x) {
+  FUSED_NORM_DEVICE char* pack_address(char* first, int k, uint32_t threads = blockDim.x) const {
+    if constexpr (kInCouples) return k == 0 ? first : ptx::advance(first, couples_.from_first[k], bytes_in<F>(1));
     return first + threads * (k * bytes_in<F>(kPack));
   }
 
@@ -95,10 +103,11 @@ class Tile {
 
   // As `load` and `store`, for a parameter or its gradient that moves with every row. A pack of 8 in fp32 takes two
   // accesses, which would each cover half of every sector. So two lanes move one's pack and then the other's, and trade
-  // halves. The whole warp must call these.
+  // halves, unless their packs are in couples and so not spaced alike. The whole warp must call these.
   FUSED_NORM_DEVICE Values load_sectors(char* first, DType dtype) const {
     if (kPack < 8) return load<Any>(first, dtype).unpack(dtype);
     if (dtype != DType::kFloat32) return load<Any16Bit>(first, dtype).unpack(dtype);
+    if (kInCouples) return load<Float>(first, dtype).unpack(dtype);
     Values x{};
     for_each_paired_access(first, [&](int i, char* address, bool on) { ptx::load_global<16>(&x[i], address, on); });
     trade_halves(x);
@@ -109,6 +118,7 @@ class Tile {
   FUSED_NORM_DEVICE void store_sectors(char* first, DType dtype, Values& x) const {
     if (kPack < 8) return store<Any>(first, dtype, x);
     if (dtype != DType::kFloat32) return store<Any16Bit>(first, dtype, x);
+    if (kInCouples) return store<Float>(first, dtype, x);
     trade_halves(x);
     for_each_paired_access(first, [&](int i, char* address, bool on) { ptx::store_global<16>(address, &x[i], on); });
   }
@@ -123,6 +133,12 @@ class Tile {
   }
 
  private:
+  // Where pack k falls when the row is cut into slices.
+  FUSED_NORM_DEVICE int place(int k) const {
+    if constexpr (kInCouples) return 2 * Couple<kPack>::place(k / 2, slice_begin_);
+    return column(k);
+  }
+
   // Only a pack of 8 in fp32, which is a parameter or its gradient, takes two accesses.
   template <typename F>
   static constexpr int kAccess = bytes_in<F>(kPack) < kAccessBytes ? bytes_in<F>(kPack) : kAccessBytes;
@@ -136,7 +152,7 @@ class Tile {
         use(k, bytes / 4, pack_address<F>(first, k, threads) + bytes, has_all || has(k));
       });
     };
-    if (kPack > 1 || blockDim.x < kWarp)
+    if (kPack > 1 || kInCouples || blockDim.x < kWarp)
       spaced_by(blockDim.x, false);
     else if (has(kPacks - 1))
       spaced_by(kWarp, true);
@@ -169,6 +185,7 @@ class Tile {
 
   int slice_begin_, slice_width_;
   uint32_t packs_;
+  std::conditional_t<kInCouples, Couples<kPack, kPacks>, NoCouples> couples_;
 };
 
 }  // namespace fused_norm::cuda

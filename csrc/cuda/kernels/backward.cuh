@@ -3,6 +3,7 @@
 #include "cuda/device/dropout.cuh"
 #include "cuda/device/gate.cuh"
 #include "cuda/device/parameter_gradient.cuh"
+#include "cuda/device/rotary.cuh"
 #include "cuda/device/statistics.cuh"
 #include "cuda/kernels/backward_parameters.cuh"
 
@@ -96,9 +97,12 @@ FUSED_NORM_DEVICE void backward_rows(const BackwardLaunch& launch) {
     const auto statistics = upcoming;
     if (!kIsShortOfRegisters) upcoming = load_statistics(ring.position(1));
 
-    // Find xhat again. A gate that comes first leaves the derivatives of its product by the input and by the gate.
     ring.wait();
-    Values xhat = saved.read(ring, columns), dx = grad_output.read(ring, columns), by_input, by_gate;
+    Values dx = grad_output.read(ring, columns);
+    if constexpr (Tile::kRotates) Rotation<Traits>(args.rotary, layout.heads, row, tile).apply(dx, -1);
+
+    // Find xhat again. A gate that comes first leaves the derivatives of its product by the input and by the gate.
+    Values xhat = saved.read(ring, columns), by_input, by_gate;
     when<Traits::kGateFirst>(gates_first, [&] {
       const Values gates = gate.read(ring, columns);
       each([&](int i) {

@@ -4,6 +4,7 @@
 #include "cuda/device/dropout.cuh"
 #include "cuda/device/gate.cuh"
 #include "cuda/device/quantize.cuh"
+#include "cuda/device/rotary.cuh"
 #include "cuda/device/statistics.cuh"
 #include "cuda/kernels/forward_schedules.cuh"
 
@@ -61,8 +62,10 @@ FUSED_NORM_DEVICE void forward_rows(const ForwardLaunch& launch) {
   do {
     const auto row = schedule.row();
     const Tile tile = columns.only_if(schedule.has_row());
+    Rotation<Traits> rotation(args.rotary, layout.heads, row, tile);
 
     auto x = schedule.input();
+    rotation.load_early();
     when<Traits::kDropout>(args.dropout.seed, [&] { mask.apply(x, tile, row); });
     when<Traits::kMultiplier>(args.multiplier.data, [&] { x *= schedule.multiplier(); });
     when<Traits::kResidual>(args.residual.data, [&] { x += schedule.second(); });
@@ -85,6 +88,10 @@ FUSED_NORM_DEVICE void forward_rows(const ForwardLaunch& launch) {
         x += late;
       else
         apply_gate(x, late, args.gate.activation);
+    }
+    if constexpr (Tile::kRotates) {
+      round_to<typename Traits::Normalized>(args.norm_dtype, x);
+      rotation.apply(x, 1);
     }
     if (!output_stage.apply(x, tile, row, reducer)) continue;
     if constexpr (Traits::kBlockScaled) {

@@ -170,15 +170,16 @@ class OneShot {
   static constexpr int kRegistersForLoads = 80;  // of 128: the rest hold addresses and the first results
   static constexpr int kSpareWords = kRegistersForLoads - kWords<Input> - kWords<Second> -
                                      (Traits::kMultiplier == Stage::kNever ? 0 : Tile::kElements);
+  static constexpr bool kIsShortOfRegisters = Tile::kRotates && Traits::kGeneral;  // it also finds its output late
   static constexpr bool kWeightFirst = kWords<Parameters> <= kSpareWords;
-  static constexpr bool kBiasFirst = 2 * kWords<Parameters> <= kSpareWords;
-  static constexpr bool kBiasLast = kWords<Parameters> == 32 && Second::kBits > 0;
+  static constexpr bool kBiasFirst = 2 * kWords<Parameters> <= kSpareWords && !kIsShortOfRegisters;
+  static constexpr bool kBiasLast = kWords<Parameters> == 32 && (Second::kBits > 0 || kIsShortOfRegisters);
   static constexpr bool kLateOperandWaits = kHasLateOperand<Traits> && Traits::kGeneral;  // for its use, likewise
 
  public:
   // Only its resident rows are in flight, and a plain 16-bit call has the fewest bytes in each.
-  static constexpr bool kIsPlain16Bit =
-      Input::kBits == 16 && Second::kBits == 0 && Traits::Output::kBits == 16 && !Traits::kBlockScaled;
+  static constexpr bool kIsPlain16Bit = Input::kBits == 16 && Second::kBits == 0 && Traits::Output::kBits == 16 &&
+                                        !Traits::kBlockScaled && !Tile::kRotates;
   static constexpr int kLaunchBound =
       !kIsPlain16Bit ? kMaxThreads : launch_bound(Traits::kMean == Stage::kNever ? 72 : 96);
 
@@ -189,7 +190,7 @@ class OneShot {
         tile_(columns.only_if(has_row())),
         input_at_(locate<Input>(args_.input)),
         second_at_(locate<Second>(launch.second)),
-        output_at_(locate<typename Traits::Output>(args_.output)),
+        output_at_(kIsShortOfRegisters ? nullptr : locate<typename Traits::Output>(args_.output)),
         residual_out_at_(locate<Sum>(args_.residual_out)),
         weight_(args_.weight, tile_),
         bias_(args_.bias, tile_) {
@@ -229,7 +230,9 @@ class OneShot {
   FUSED_NORM_DEVICE Values late() const {
     return kLateOperandWaits ? load_second(true).unpack(launch_.second.dtype) : second();
   }
-  FUSED_NORM_DEVICE char* output() const { return output_at_; }
+  FUSED_NORM_DEVICE char* output() const {
+    return kIsShortOfRegisters ? locate<typename Traits::Output>(args_.output) : output_at_;
+  }
   FUSED_NORM_DEVICE char* residual_out() const { return residual_out_at_; }
 
   FUSED_NORM_DEVICE bool advance() const { return false; }

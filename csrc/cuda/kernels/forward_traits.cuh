@@ -36,7 +36,10 @@ Kernel kernel_for(const ForwardArgs& args, Needs needs) {
   }
   if ((!needs.simple_rows && !Traits::kGeneral) || (needs.loads_parameters && !Traits::kLoadsParameters)) return {};
   if (args.sets.count > 1 && !kTakesSets<Traits>) return {};
-  return {reinterpret_cast<const void*>(forward<Traits, Looping>), !Traits::kGeneral, Traits::kLoadsParameters};
+  if constexpr (Traits::kHasLoop)
+    return {reinterpret_cast<const void*>(forward<Traits, Looping>), !Traits::kGeneral, Traits::kLoadsParameters};
+  else
+    return {};
 }
 
 // An instance for one usual call, with no branch on an option. `Sum` is the format of residual and residual_out, and

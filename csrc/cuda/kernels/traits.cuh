@@ -76,7 +76,8 @@ struct NoFusions {
   static constexpr bool kBlockScaled = false;
   static constexpr bool kLoadsParameters = false;  // for each row, where the call needs that
   static constexpr bool kHasOneShot = true;        // else a call with few rows goes on to a general instance
-  static constexpr int kSlices = 1;                // of a row, that one backward block takes
+  static constexpr bool kHasLoop = true, kLoadsAnglesEarly = false;
+  static constexpr int kSlices = 1;  // of a row, that one backward block takes
 };
 
 template <typename Traits>

@@ -66,12 +66,22 @@ class Case:
         """Of the input, and of the parameters."""
         rows, width = self.rows, self.width
         samples, heads = math.gcd(rows, _SAMPLES), math.gcd(rows, _HEADS)
+        if self.form.rotary and self.form.heads == 1:
+            return (rows // heads, heads, width), (width,)
         return {
             None: ((rows, width), (width,)),
             "head": ((rows // heads, heads, width), (1, heads, width)),
             "sample": ((samples, rows // samples, width), (samples, 1, width)),
             "token": ((rows, width), (rows, width)),
         }[self.form.varies_by]
+
+    @property
+    def head_width(self) -> int:
+        return self.width // math.gcd(self.width // 2, self.form.heads) if self.width % 2 == 0 else self.width
+
+    @property
+    def angle_dtype(self) -> torch.dtype:
+        return self.out_dtype if self.form.rotary == "halves" else torch.float32
 
     @property
     def has_backward(self) -> bool:
@@ -116,6 +126,9 @@ class Case:
             backward += (total if shares_gradient else 2 * total) + input * form.has_multiplier
         if form.second == "gate":
             backward += 2 * second
+        if form.rotary:  # each token's, once
+            angles = self.angle_dtype.itemsize * self.shapes[0][0] * self.head_width / (self.rows * self.width)
+            forward, backward = forward + angles, backward + angles
         if form.varies_by == "token":
             weight, count = self.parameter_dtype.itemsize, 2 if self.norm == "layer" else 1
             forward += count * weight
@@ -149,12 +162,14 @@ def combine(
     for case in cases:
         if case.width % case.form.block:
             raise ValueError(f"{case.op} needs a width that is a multiple of {case.form.block}, got {case.width}")
+        if case.form.rotary and case.width < 2:
+            raise ValueError(f"{case.op} needs a width of at least 2, got {case.width}")
     return cases
 
 
 class Operands(NamedTuple):
     input: Tensor
-    second: Tensor | None  # the residual, the gate or the addend
+    second: Tensor | None  # the residual, the gate, the addend, or each token's cosines and sines side by side
     weight: Tensor
     bias: Tensor | None
     multiplier: Tensor | None
@@ -188,12 +203,18 @@ def random_operands(case: Case, device: torch.device, sets: int) -> list[Operand
             tensor.masked_fill_(tensor.abs() < 0.25, 0.25)
         return tensor
 
+    def second() -> Tensor | None:
+        if not form.rotary:
+            return activation(case.second_dtype) if form.second else None
+        angles = 3 * random((input_shape[0], 1, case.head_width // 2), torch.float32)
+        return torch.cat([angles.cos(), angles.sin()], -1).to(case.angle_dtype)
+
     shared = None if form.varies_by == "token" else parameters()
     gradient_dtypes = (case.out_dtype, case.residual_dtype)[: case.has_backward * (1 + case.has_residual)]
     return [
         Operands(
             input(),
-            activation(case.second_dtype) if form.second else None,
+            second(),
             *(shared or parameters()),
             tuple(map(activation, gradient_dtypes)),
         )

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import functional
-from ..._core import blocks, torch_private
+from ..._core import blocks, rotary, torch_private
 from ..._core.options import Options
 from . import tuning
 from .cases import DROPOUT_P, EPS, MIXED, Case, Operands
@@ -61,6 +61,7 @@ class Contender:
             return tensor.detach().requires_grad_(case.has_backward)
 
         input, second = (leaf(tensor, False) for tensor in operands[:2])
+        second = operands.second if case.form.rotary else second
         weight, bias, multiplier = (leaf(tensor, True) for tensor in operands[2:5])
         return Operands(input, second, weight, bias, multiplier, operands.gradients)
 
@@ -77,7 +78,19 @@ class Contender:
 
 
 def leaves(operands: Operands) -> list[Tensor]:
-    return [tensor for tensor in operands.arguments if tensor is not None]
+    return [tensor for tensor in operands.arguments if tensor is not None and tensor.requires_grad]
+
+
+def _in_heads(case: Case, norm: Callable[..., Tensor]) -> Function:
+    head, interleaved = case.head_width, case.form.rotary == "interleaved"
+    shape = (head,) if head == case.width else (case.width // head, head)
+
+    def call(input: Tensor, angles: Tensor, weight: Tensor, bias: Tensor | None) -> Results:
+        heads, bias = input.view(len(input), -1, head), None if bias is None else bias.view(shape)
+        output = norm(heads, *angles.chunk(2, -1), shape, weight.view(shape), bias=bias, interleaved=interleaved)
+        return (output.view(input.shape),)
+
+    return call
 
 
 def ours(case: Case, persistent: bool | None = None) -> Contender:
@@ -92,6 +105,8 @@ def ours(case: Case, persistent: bool | None = None) -> Contender:
         options |= {} if form.block == 1 else {"format": case.op}
         return Contender(lambda x, _, w, b: norm(x, width, w, bias=b, **options)[:2])
     options["out_dtype"] = case.out_dtype if case.dtype == MIXED else None
+    if form.rotary:
+        return Contender(_in_heads(case, functools.partial(find("rotary_{}_norm"), **options)))
     options |= {"zero_centered": form.zero_centered, "group_size": case.group_size}
     if form.second == "gate":
         norm = find("gated_{}_norm")
@@ -144,6 +159,11 @@ def eager(case: Case) -> Contender:
         total = (branch if multiplier is None else branch * multiplier) + residual
         return *plain(total, None, weight, bias), total
 
+    def rotated(input: Tensor, angles: Tensor, weight: Tensor, bias: Tensor | None) -> Results:
+        heads, (cos, sin) = norm(input, weight, bias).view(len(input), -1, case.head_width), angles.chunk(2, -1)
+        output = rotary.rotate(heads.to(angles.dtype), {"cos": cos, "sin": sin}, form.rotary == "interleaved")
+        return (narrowed(output).view(input.shape),)
+
     def quantized(input: Tensor, _: None, weight: Tensor, bias: Tensor | None) -> Results:
         output = norm(input, weight, bias)
         if form.block > 1:
@@ -151,6 +171,8 @@ def eager(case: Case) -> Contender:
         scale = output.abs().amax(-1, keepdim=True).float() / FP8_MAX
         return (output / scale).to(torch.float8_e4m3fn), scale
 
+    if form.rotary:
+        return Contender(rotated)
     return Contender(
         quantized if form.output_bits else add if case.has_residual else gated if form.second == "gate" else plain
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._accuracy import Truth, truths
+from ..._accuracy import Rotation, Truth, truths
 from .cases import DROPOUT_P, EPS, MIXED, Case, Operands
 from .contenders import FP8_MAX, Contender, leaves, ours, quantize_blocks
 
@@ -78,6 +78,9 @@ def _compare(contender: Contender, case: Case, operands: Operands) -> Comparison
         found["residual_out"] = (others[0], Truth(term + second, _FP32_SLACK * (term.abs() + second.abs())))
         given |= {"multiplier": multiplier, "branch": input}
         input = others[0]
+    elif form.rotary:
+        cos, sin = (second if input.dim() == 2 else second.unsqueeze(1)).chunk(2, -1)
+        given["rotation"] = Rotation(cos, sin, case.head_width, form.rotary == "interleaved")
     elif form.second:
         given |= {form.second: second, "gate_first": form.gate_first, "out_dtype": case.out_dtype}
 
@@ -93,7 +96,8 @@ def _compare(contender: Contender, case: Case, operands: Operands) -> Comparison
         expected.setdefault("grad_residual", undropped)
         expected["grad_input"] = Truth(undropped.value * factors, undropped.slack * factors)
         names = zip(("input", form.second, "weight", "bias", "multiplier"), own.arguments, strict=False)
-        for name, gradient in zip((f"grad_{name}" for name, leaf in names if leaf is not None), gradients, strict=True):
+        wanted = [f"grad_{name}" for name, leaf in names if name and leaf is not None]
+        for name, gradient in zip(wanted, gradients, strict=True):
             found[name] = (sample.of(gradient), expected[name])
     return found
 

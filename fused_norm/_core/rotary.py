@@ -1,0 +1,97 @@
+"""The rotary embedding in torch ops, and the rules for its operands.
+
+A call has either "cos" and "sin", or "positions" into "cos_table" and "sin_table".
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import arguments
+
+_Tensors = dict[str, Any]
+
+
+def _check_leading(name: str, shape: tuple[int, ...], input: Tensor, rank: int) -> None:
+    heads = tuple(input.shape[:-1])
+    if len(shape) != rank or any(shape[dim] != 1 and shape[dim] != heads[dim] for dim in range(len(heads))):
+        raise ValueError(
+            f"{name} must have {rank} dimensions, and each size before the pairs' must be that of {heads} or 1, "
+            f"for an input of shape {tuple(input.shape)}; got shape {shape}"
+        )
+
+
+def check_angles(key: str, operands: _Tensors) -> None:
+    name, is_table = key.removesuffix("_table"), key.endswith("_table")
+    angles, input, cos = operands[key], operands["input"], operands["cos_table" if is_table else "cos"]
+    arguments.check_tensor(name, angles, None if name == "cos" else cos.dtype, "cos")
+    shape = tuple(angles.shape)
+    if shape != tuple(cos.shape):
+        raise ValueError(f"sin must have shape {tuple(cos.shape)} to match cos, got {shape}")
+    if not is_table:
+        _check_leading(name, shape, input, input.dim())
+    elif len(shape) != 2 or shape[0] == 0:
+        raise ValueError(f"with positions, {name} must be a table of (length, pairs) that is not empty, got {shape}")
+    if shape[-1] < 1 or 2 * shape[-1] > input.shape[-1]:
+        raise ValueError(
+            f"{name} must hold one value for each pair, so its last size must be from 1 to half of the input's, "
+            f"{input.shape[-1]}; got {shape[-1]}. Slice a tensor that repeats each value."
+        )
+
+
+def check_positions(name: str, operands: _Tensors) -> None:
+    positions, input = operands[name], operands["input"]
+    if isinstance(positions, Tensor) and positions.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"positions must have dtype torch.int32 or torch.int64, got {positions.dtype}")
+    arguments.check_tensor(name, positions, positions.dtype if isinstance(positions, Tensor) else None)
+    _check_leading(name, tuple(positions.shape), input, input.dim() - 1)
+
+
+def is_in(tensors: _Tensors) -> bool:
+    return tensors.get("cos") is not None or tensors.get("positions") is not None
+
+
+def _rows_of_table(tensors: _Tensors) -> tuple[Tensor, Tensor]:
+    """Each head's row, and whether the table has it. The second has a last dimension of 1."""
+    positions = tensors["positions"].long()
+    rows = positions.clamp(0, tensors["cos_table"].shape[0] - 1)
+    return rows, (rows == positions).unsqueeze(-1)
+
+
+def _pairs(x: Tensor, count: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+    return (
+        (x[..., : 2 * count : 2], x[..., 1 : 2 * count : 2])
+        if interleaved
+        else (x[..., :count], x[..., count : 2 * count])
+    )
+
+
+def rotate(x: Tensor, tensors: _Tensors, interleaved: bool, back: bool = False) -> Tensor:
+    """With `back`, by the opposite angles, which takes the result's gradient to that of `x`."""
+    if tensors.get("positions") is None:
+        cos, sin = tensors["cos"], tensors["sin"]
+    else:
+        rows, is_inside = _rows_of_table(tensors)
+        cos, sin = [torch.where(is_inside, tensors[name][rows], 0) for name in ("cos_table", "sin_table")]
+        x = x * torch.where(is_inside, 1, x.new_full((), torch.nan))
+    cos, sin, count = cos.to(x.dtype), -sin.to(x.dtype) if back else sin.to(x.dtype), cos.shape[-1]
+    a, b = _pairs(x, count, interleaved)
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
+    return torch.cat([turned.reshape(*x.shape[:-1], 2 * count), x[..., 2 * count :]], -1).contiguous()
+
+
+def gradients(x: Tensor, grad_output: Tensor, tensors: _Tensors, interleaved: bool) -> _Tensors:
+    """Those of the angles, given what was rotated."""
+    suffix = "" if tensors.get("positions") is None else "_table"
+    cos = tensors["cos" + suffix]
+    (a, b), (da, db) = _pairs(x, cos.shape[-1], interleaved), _pairs(grad_output, cos.shape[-1], interleaved)
+
+    def summed(terms: Tensor) -> Tensor:
+        if not suffix:
+            return terms.sum_to_size(cos.shape)
+        rows, is_inside = _rows_of_table(tensors)
+        by_position = torch.where(is_inside, terms.sum_to_size(*rows.shape, cos.shape[-1]), 0)
+        return terms.new_zeros(cos.shape).index_add(0, rows.reshape(-1), by_position.reshape(-1, cos.shape[-1]))
+
+    return {"grad_cos" + suffix: summed(da * a + db * b), "grad_sin" + suffix: summed(db * a - da * b)}

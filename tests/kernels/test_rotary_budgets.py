@@ -1,0 +1,36 @@
+"""Budgets of the rotary norms, for nvcc 13.0. None is a measured time."""
+
+import pytest
+from counts import PASSES
+from rotary_counts import MODELS, count, latency_over_the_plain_norm, launches
+
+each_model = pytest.mark.parametrize("model", MODELS)
+
+
+@each_model
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("profile", ["sm_80", "sm_90"])
+def test_launches(model, profile, persistent):
+    found = launches(model, 4, profile, 4, persistent)
+    assert (len(found["forward"]), len(found["backward"])) == (1, 2)
+    assert "LeanRotary" in found["backward"][0].kernel
+    assert ("LeanRotary" in found["forward"][0].kernel) == (persistent or not MODELS[model].across)
+
+
+@each_model
+def test_each_byte_of_the_rows_moves_once(model):
+    for direction in PASSES:
+        counts = count(model, direction, reads_angles=False)
+        assert 1 <= counts.sectors <= 1.05
+        assert counts.bank_conflicts == 0
+
+
+@pytest.mark.exhaustive
+@each_model
+def test_load_on_an_h200(model):
+    for direction in PASSES:
+        assert 0.3 < count(model, direction).load <= 0.9, direction
+
+
+def test_latency_of_the_packed_call_in_place():
+    assert 1 < latency_over_the_plain_norm() <= 1.5
