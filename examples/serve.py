@@ -1,6 +1,7 @@
 """A block for serving: one in-place call adds into the residual stream and normalizes it, and allocates nothing.
 
-For an FP8 model, the same kernel can also quantize the norm for the matmul that follows.
+Another does the norms of q and k and their rotary embedding, in place in the packed projection. For an FP8 model, the
+first can also quantize the norm for the matmul that follows.
 
 python examples/serve.py
 """
@@ -29,6 +30,25 @@ class Block(nn.Module):
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         fused_norm.add_rms_norm_(x, residual, WIDTH, self.norm_weight, EPS)  # residual += x; x = norm(residual)
         return self.mlp(x), residual
+
+
+def check_rotary(x: Tensor) -> None:
+    """Qwen3's attention, up to the point where q, k and v go to the attention kernel."""
+    query_heads, key_heads, head = 4, 2, 128
+    # Once, when the model loads: a weight for each head of q and k, and each position's cosines and sines.
+    q_weight, k_weight = 1 + torch.rand(2, head).to(x)
+    weight = torch.cat([q_weight.expand(query_heads, head), k_weight.expand(key_heads, head)])[None]
+    angles = torch.outer(torch.arange(4096), 1e6 ** torch.linspace(0, -1, head // 2 + 1)[:-1])
+    cos, sin = angles.cos().to(x), angles.sin().to(x)
+
+    qkv = nn.Linear(WIDTH, (query_heads + 2 * key_heads) * head).to(x)(x).view(len(x), -1, head)
+    qk, positions = qkv[:, : query_heads + key_heads], torch.randint(4096, (len(x), 1), device=x.device)
+    a, b = (F.rms_norm(qk.float(), (head,), eps=EPS) * weight).chunk(2, -1)
+    expected = torch.cat([a * cos[positions] - b * sin[positions], a * sin[positions] + b * cos[positions]], -1)
+
+    fused_norm.rotary_rms_norm(qk, cos, sin, head, weight, EPS, positions=positions, out=qk)
+    torch.testing.assert_close(qk, expected.to(x))
+    print(f"q and k, normalized and rotated in place in a qkv of {tuple(qkv.shape)}, match plain PyTorch")
 
 
 def check_fp8_output(x: Tensor, residual: Tensor, weight: Tensor) -> None:
@@ -65,6 +85,7 @@ def main() -> None:
     torch.testing.assert_close(fused, unfused, rtol=0, atol=0.01)
     print(f"{LAYERS} blocks on {device} match plain PyTorch: largest difference {(fused - unfused).abs().max():.1e}")
 
+    check_rotary(x)
     check_fp8_output(x, residual, torch.ones(WIDTH, device=device, dtype=torch.bfloat16))
 
 

@@ -13,6 +13,7 @@ import torch
 from backends import running_on
 from cases import NORMS, assert_same_results
 from fusions import FORMS, fused_case
+from rotary_cases import rotary_case
 
 from fused_norm import _C, _accuracy
 from fused_norm._core import dropout, eager, reference
@@ -307,6 +308,13 @@ def test_fusions_on_each_instruction_set(instruction_set, cpu, form):
     if case.addend is None:  # which would no longer round the norm first
         general = case.but(out_dtype=F32, grad_output=case.grad_output.float()).run()
         assert_same_results({**general, "output": general["output"].to(BF16)}, results)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotation_on_each_instruction_set(instruction_set, cpu, interleaved):
+    """The pairs end within a pack, in its first half or its second."""
+    for dtype, pairs in zip(DTYPES, (64, 37, 11), strict=True):
+        rotary_case(cpu, "layer", (2, 3, 131), dtype, pairs=pairs, interleaved=interleaved, table=torch.int32).check()
 
 
 def test_the_sigmoid_is_within_five_roundings(instruction_set, cpu):
