@@ -52,6 +52,7 @@ void Operands::locate_by_head(Tensor& a, Tensor& b, int alignment, Sets* runs, B
     const pybind11::object view = tensor->object.attr("expand")(to_tuple(tensor->shape, tensor->ndim));
     read(view, tensor->name, expanded);
     *tensor = substitute(expanded, false);
+    if (&a == &b) break;
   }
   find_runs(a, b, runs, in_a, in_b);
 }

@@ -85,7 +85,7 @@ class RowKernel {
     needs.whole_blocks = tile_width && demand.block_packs <= block_lanes && args.width % tile_width == 0;
     needs.loads_parameters = loads_parameters;
     if (plan_for(args, demand, needs)) return;
-    plan_.geometry.cluster = false;  // a part of a card may have no room for one; separate launches give the same bits
+    plan_.geometry.cluster = false;  // a part of a card may have no room for one; launches give a row the same bits
     plan_for(args, demand, needs);
   }
 
@@ -128,7 +128,10 @@ class RowKernel {
     }
     if (!kernel_) throw std::logic_error("fused_norm has no kernel for this call");
     if (needs.one_shot) {
-      if (kernel_.doubles_threads) plan_.layout.subwarp_lanes = plan_.geometry.threads_x *= 2;
+      if (kernel_.doubles_threads) {
+        plan_.geometry.threads_x *= 2;
+        plan_.layout.subwarp_lanes *= 2;
+      }
       plan_one_shot(plan_, rows_, demand, info, tuning_);
       return !plan_.geometry.cluster || device_.resident(kernel_.function, plan_.geometry) > 0;
     }
@@ -146,7 +149,9 @@ class RowKernel {
     needs.joined_threads = joined ? plan_.geometry.threads_x : 0;
     kernel_ = find_kernel(args, needs);
     if (!kernel_) throw std::logic_error("fused_norm has no kernel for this call");
-    const Kernel model = std::exchange(needs.simple_rows, true) ? kernel_ : find_kernel(args, needs);
+    Needs if_simple = needs;
+    if_simple.simple_rows = true;
+    const Kernel model = needs.simple_rows ? kernel_ : find_kernel(args, if_simple);
 
     const int resident =
         model.joins_slices ? plan_loop(joined->plan, model, joined->demand) : plan_loop(plan_, model, demand);

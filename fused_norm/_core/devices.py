@@ -1,9 +1,11 @@
 """Which kernels serve a device, and how to launch them there."""
 
+import collections
 import importlib
 import math
 import os
 import warnings
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -48,15 +50,30 @@ class Kernels:
         return results
 
 
+# Pinned buffers that no call needs, each with the event of its last copy. They are never freed, because torch then
+# records an event on that copy's stream, which by that time a CUDA graph may be capturing.
+_spare_buffers: collections.deque[tuple[Tensor, torch.cuda.Event]] = collections.deque()
+
+
 def _start_download(tensor: Tensor) -> Callable[[], Tensor]:
-    """Returns a function that waits for the copy on the host, and for no later work on the GPU."""
-    copy = tensor.to("cpu", non_blocking=True)  # into pinned memory
-    event = torch.cuda.current_stream(tensor.device).record_event()
+    """Returns a function that waits for the copy on the host, and for no later work on the GPU.
+
+    All calls must give tensors of one size and dtype, and the copy lasts as long as the function.
+    """
+    stream = torch.cuda.current_stream(tensor.device)
+    try:
+        copy, last_copy = _spare_buffers.popleft()
+        stream.wait_event(last_copy)
+    except IndexError:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    copy.copy_(tensor, non_blocking=True)
+    event = stream.record_event()
 
     def wait() -> Tensor:
         event.synchronize()
         return copy
 
+    weakref.finalize(wait, _spare_buffers.append, (copy, event))
     return wait
 
 

@@ -17,7 +17,7 @@ from . import devices, reference, torch_private
 from .call import OPERANDS, PARAMETERS, Tensors
 from .options import Options
 
-_CALLS_AHEAD = 2  # a call waits for the verdict of the call this many before it, so a layer's work stays queued
+_CALLS_AHEAD = 2  # a call waits for the verdict of the call this many before it, so that later work stays queued
 _lock = threading.Lock()
 _pending: dict[object, collections.deque] = collections.defaultdict(collections.deque)  # weakly, for each GPU
 
@@ -94,6 +94,8 @@ def may_drop(source: Tensor, output: Tensor, operands: Tensors, options: Options
     verdicts = kernels.launch("check_rebuild", tensors, {"verdicts": torch.uint8}, options)["verdicts"]
     if not (isinstance(verdicts, Tensor) and isinstance(kernels, devices.CudaKernels)):
         return isinstance(verdicts, Tensor) and _passes(verdicts)
+    if source.is_inference():  # it has no version by which to notice an edit, so this call waits
+        return _passes(verdicts)
 
     held = HeldSource(source, kernels.runtime.start_download(verdicts))
     with _lock:

@@ -1,8 +1,10 @@
+import collections
 import contextlib
 import functools
 import threading
 import warnings
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from simulator import simulate
 from torch.utils.checkpoint import checkpoint
 
 import fused_norm
+from fused_norm._core import devices
 from fused_norm.compat import apex, fast_layer_norm, megatron
 
 pytestmark = pytest.mark.filterwarnings("ignore:fused_norm. memory_efficient keeps")
@@ -213,3 +216,30 @@ def test_saved_tensor_hooks_get_the_input(backend, out_dtype):
 def test_float64_parameters_free_the_input():
     module = fused_norm.FastRMSNorm(8, memory_efficient=True, dtype=torch.float64)
     assert frees_input(module, torch.randn(2, 8))
+
+
+def test_an_input_from_inference_mode_trains_the_weight(backend):
+    with torch.inference_mode():
+        features = torch.randn(3, 16, device=backend.device)
+    norm = fused_norm.FastLayerNorm(16, memory_efficient=True, device=backend.device)
+    norm(features).sum().backward()
+    expected = torch.nn.functional.layer_norm(features.clone(), (16,)).sum(0)
+    torch.testing.assert_close(norm.weight.grad, expected)
+
+
+def test_a_pinned_buffer_is_reused_after_its_last_copy_and_never_freed():
+    """With stand-ins for the stream and for pinned memory, so that it needs no GPU."""
+    stream, empty = mock.Mock(spec=["wait_event", "record_event"]), torch.empty
+    stream.record_event.side_effect = lambda: mock.Mock(spec=["synchronize"])
+    with (
+        mock.patch.object(torch.cuda, "current_stream", return_value=stream),
+        mock.patch.object(torch, "empty", lambda *shape, pin_memory, **options: empty(*shape, **options)),
+        mock.patch.object(devices, "_spare_buffers", collections.deque()) as spare,
+    ):
+        first, second = (devices._start_download(torch.full((4,), value)) for value in (1, 2))
+        buffer = first()
+        assert (buffer.tolist(), second().tolist()) == ([1] * 4, [2] * 4) and not spare
+        del first
+        ((_, event),) = spare
+        assert devices._start_download(torch.full((4,), 3))() is buffer
+        stream.wait_event.assert_called_once_with(event)

@@ -13,15 +13,15 @@ template <int kPack>
 struct Couple {
   static constexpr uint32_t kNoAngles = ~0u;
 
-  // Of a thread's couple m among the row's `width / 2` pairs of channels, rotated or not.
-  static FUSED_NORM_DEVICE int place(int m, int slice_begin) {
+  // The first pair of a thread's couple m, among the row's `width / 2` pairs of channels, rotated or not.
+  static FUSED_NORM_DEVICE int first_pair(int m, int slice_begin) {
     return slice_begin / 2 + (m * blockDim.x + threadIdx.x) * kPack;
   }
 
   Couple() = default;
-  FUSED_NORM_DEVICE Couple(const Rotary& rotary, const Heads& heads, int place)
-      : head(ptx::keep_in_register(heads.half_width.quotient(place))) {
-    const uint32_t pair = heads.half_width.remainder(place), pairs = rotary.pairs;
+  FUSED_NORM_DEVICE Couple(const Rotary& rotary, const Heads& heads, int pair_in_row)
+      : head(ptx::keep_in_register(heads.half_width.quotient(pair_in_row))) {
+    const uint32_t pair = heads.half_width.remainder(pair_in_row), pairs = rotary.pairs;
     const uint32_t angle = kPack > 1 && rotary.interleaved ? pair / 2 : pair;
     angle_offset = ptx::keep_in_register(pair < pairs ? angle * (bits_of(rotary.dtype) / 8) : kNoAngles);
     const bool are_neighbours = kPack == 1 && rotary.interleaved;
@@ -34,12 +34,12 @@ struct Couple {
   uint32_t column, gap;   // of its first pack, and from there to its second
 };
 
-// All of a thread's.
+// All of a thread's couples.
 template <int kPack, int kPacks>
 struct Couples {
   FUSED_NORM_DEVICE Couples(const Rotary& rotary, const Heads& heads, int slice_begin) {
     unrolled<kPacks / 2>([&](int m) {
-      each[m] = {rotary, heads, Couple<kPack>::place(m, slice_begin)};
+      each[m] = {rotary, heads, Couple<kPack>::first_pair(m, slice_begin)};
       from_first[2 * m] = m == 0 ? 0 : ptx::keep_in_register(each[m].column - each[0].column);
       from_first[2 * m + 1] = ptx::keep_in_register(each[m].column + each[m].gap - each[0].column);
     });
@@ -49,7 +49,7 @@ struct Couples {
   uint32_t from_first[kPacks];  // the columns from the first pack to each
 };
 
-// In place of that, for the other threads.
+// Stands for `Couples` in a tile without the rotary embedding.
 struct NoCouples {
   FUSED_NORM_DEVICE NoCouples(const Rotary&, const Heads&, int) {}
 };

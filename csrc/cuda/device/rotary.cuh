@@ -14,7 +14,7 @@ class Rotation {
   using Tile = typename Traits::Tile;
   using Couple = cuda::Couple<Tile::kPack>;
   static constexpr bool kLoadsEarly = Traits::kLoadsAnglesEarly;
-  static constexpr int kPack = Tile::kPack, kCouples = ceil_div(Tile::kPacks, 2);
+  static constexpr int kPack = Tile::kPack, kCouples = Tile::kRotates ? Tile::kPacks / 2 : 1;
 
  public:
   // `tile` is empty if there is no such row.
@@ -49,7 +49,7 @@ class Rotation {
   FUSED_NORM_DEVICE uint32_t head(int m) const { return row_ * heads_.in_row + couples_[m].head; }
   FUSED_NORM_DEVICE bool has_two_runs() const { return heads_.runs[1].count.value > 1; }
   FUSED_NORM_DEVICE bool has_angles(int m) const {
-    return __float_as_uint(index_[m]) < heads_.indices && __float_as_uint(upper_index_[m]) == 0;
+    return __float_as_uint(index_[m]) < heads_.indices && __float_as_uint(position_high_[m]) == 0;
   }
   FUSED_NORM_DEVICE bool turns(int m) const {
     return tile_.has(2 * m) && couples_[m].angle_offset != Couple::kNoAngles && has_angles(m);
@@ -59,24 +59,24 @@ class Rotation {
     const auto each = [](auto use) { unrolled<kCouples>(use); };
     each([&](int m) {
       // A general instance has no registers to remember its couples.
-      const auto again = [&] { return Couple::place(m, ptx::keep_in_register(tile_.slice_begin())); };
+      const auto again = [&] { return Couple::first_pair(m, ptx::keep_in_register(tile_.slice_begin())); };
       couples_[m] = Traits::kGeneral ? Couple(rotary_, heads_, again()) : tile_.couple(m);
       index_[m] = __uint_as_float(heads_.runs[0].of(head(m)));
-      second_index_[m] = upper_index_[m] = 0;
+      outer_index_[m] = position_high_[m] = 0;
     });
-    if (has_two_runs()) each([&](int m) { second_index_[m] = heads_.runs[1].of(head(m)); });
+    if (has_two_runs()) each([&](int m) { outer_index_[m] = heads_.runs[1].of(head(m)); });
     if (!rotary_.positions.data) return;
     each([&](int m) {
       const char* const at = find(rotary_.positions, m);
       index_[m] = 0;  // which every table has, for a couple that the thread lacks
       ptx::load_global<4>(&index_[m], at, tile_.has(2 * m));
-      ptx::load_global<4>(&upper_index_[m], at + 4, tile_.has(2 * m) && rotary_.has_wide_positions);
+      ptx::load_global<4>(&position_high_[m], at + 4, tile_.has(2 * m) && rotary_.has_wide_positions);
     });
   }
 
   // A table's second stride is 0.
   FUSED_NORM_DEVICE char* find(const ByHead& tensor, int m, uint32_t offset = 0) const {
-    char* const first = ptx::advance(tensor.data + offset, second_index_[m], tensor.strides[1]);
+    char* const first = ptx::advance(tensor.data + offset, outer_index_[m], tensor.strides[1]);
     return ptx::advance(first, __float_as_uint(index_[m]), tensor.strides[0]);
   }
 
@@ -119,9 +119,10 @@ class Rotation {
   const Tile& tile_;
   Couple couples_[kCouples];
   Angles angles_[kCouples];
-  // A head's index along each run. With positions the first becomes its position, whose upper half comes apart.
-  ptx::Word index_[kCouples], upper_index_[kCouples];
-  uint32_t second_index_[kCouples];
+  // Which angles a couple takes: its head's index along the inner run, or once that has been loaded, the low 32 bits of
+  // its position. They lie in words since loads write them.
+  ptx::Word index_[kCouples], position_high_[kCouples];
+  uint32_t outer_index_[kCouples];  // along the other run
 };
 
 }  // namespace fused_norm::cuda

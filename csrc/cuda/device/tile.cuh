@@ -135,7 +135,7 @@ class Tile {
  private:
   // Where pack k falls when the row is cut into slices.
   FUSED_NORM_DEVICE int place(int k) const {
-    if constexpr (kInCouples) return 2 * Couple<kPack>::place(k / 2, slice_begin_);
+    if constexpr (kInCouples) return 2 * Couple<kPack>::first_pair(k / 2, slice_begin_);
     return column(k);
   }
 

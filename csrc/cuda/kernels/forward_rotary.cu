@@ -14,7 +14,8 @@ struct LeanRotaryForward : LeanForward<Norm::kRms, Format, Absent, Format, Forma
 };
 
 // With few rows, the time is that of one thread's instructions. So a row of at most half a warp gets twice the threads,
-// with one couple each. Their first shuffle adds what one thread of the other instances adds, so no bit changes.
+// with one couple each. `RowStatistics` sums each couple apart in every instance, and here the first shuffle adds the
+// two, so no bit changes.
 template <typename Format>
 struct LeanRotaryDecode : LeanRotaryForward<Format> {
   using Tile = cuda::Tile<8, rotary_forward_elements(8) / 2, /*kInCouples=*/true>;
