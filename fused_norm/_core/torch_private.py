@@ -115,6 +115,15 @@ def is_fake_tensor(value: Any) -> bool:
     return type(value).__name__ == "FakeTensor"
 
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [_find(f"nn.modules.module._global{name}", True) for name in _HOOKS]
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it does more than run its forward."""
+    return any(_GLOBAL_HOOKS) or any(getattr(module, name, True) for name in _HOOKS)
+
+
 def is_fsdp1_shard(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_fsdp_flattened", False)
 

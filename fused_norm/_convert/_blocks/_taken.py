@@ -1,0 +1,148 @@
+"""What a converted block is: the same object, moved to a subclass that chooses a forward for each call.
+
+Pickles name `blank` by its path and hold `_fused_norm_block`, so neither may move.
+"""
+
+import copy
+import functools
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._core import torch_private
+from .. import _converted
+from . import _guards, _trial
+from ._family import Arguments, Family, family_of
+
+
+@dataclass
+class _Seen:
+    reasons: set[str] = field(default_factory=set)  # that a warning has given
+    has_twin_angles: bool | None = None
+
+
+_seen: weakref.WeakKeyDictionary[nn.Module, _Seen] = weakref.WeakKeyDictionary()
+
+
+def _unpaired_angles(family: Family, arguments: Arguments, seen: _Seen) -> str | None:
+    """A comparison waits for the GPU and cannot be captured, so there a block's first call speaks for the rest."""
+    is_cpu = arguments["hidden_states"].is_cpu
+    is_due = seen.has_twin_angles is None or (is_cpu and seen.has_twin_angles)
+    has_values = not (torch_private.in_dispatch_mode() or torch_private.in_transform())
+    if is_due and has_values and (is_cpu or not torch.cuda.is_current_stream_capturing()):
+        seen.has_twin_angles = all(torch.equal(*twins) for twins in family.twins(arguments))
+    return "the two channels of a rotary pair have different angles" if seen.has_twin_angles is False else None
+
+
+def _call(block: nn.Module, original: Any, family: Family, args: tuple, kwargs: Arguments) -> Any:
+    seen = _seen.get(block) or _seen.setdefault(block, _Seen())
+    arguments = _guards.named_arguments(family, args, kwargs)
+    if arguments is None:
+        reason = "it was given an argument that fused_norm does not know"
+    elif original.forward is not family.cls.forward:
+        reason = "its class has been given another forward"
+    elif not (
+        reason := _guards.unfit_parts(block, family)  # type: ignore[assignment]
+        or _guards.unfit_call(block, family, arguments)
+        or _trial.failure(family)
+        or _unpaired_angles(family, arguments, seen)
+    ):
+        return family.forward(block, **arguments)
+    output = original.forward(block, *args, **kwargs)
+    if reason not in seen.reasons and not _converted._is_only_traced(output[-1] if type(output) is tuple else output):
+        seen.reasons.add(reason)
+        message = f"A converted {type(block).__name__} is running its own forward, not the fused one: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return output
+
+
+def _register_with_diffusers(original: type, subclass: type) -> None:
+    """Its caches and its layer skipping look a block up by its exact class."""
+    from diffusers.hooks._helpers import TransformerBlockRegistry
+
+    try:
+        metadata = TransformerBlockRegistry.get(original)
+    except ValueError:  # they refuse the original too
+        return
+    TransformerBlockRegistry.register(subclass, copy.copy(metadata))
+
+
+@functools.cache
+def _subclass(original: Any) -> Any:
+    family = family_of(original)
+    if family is None:  # a pickle from beside another release of the library
+        return original
+
+    @functools.wraps(original.forward, updated=())
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not self._fused_norm_block or torch_private.is_jit_tracing():
+            return original.forward(self, *args, **kwargs)
+        return _call(self, original, family, args, kwargs)
+
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        if type(self) is not subclass:
+            return original.__reduce_ex__(self, protocol)
+        return blank, (original,), self.__getstate__()
+
+    forward.__name__ = "forward"  # a bound method is pickled by this name
+    # torch.compile limits the graphs of each code object, so classes must not share one.
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
+    members = {"forward": forward, "__reduce_ex__": __reduce_ex__}
+    data = {"_fused_norm_block": False, "_fused_norm_block_origin": (original, forward)}
+    subclass = type(original)(original.__name__, (original,), {**names, **members, **data})
+    if family.cls.__module__.startswith("diffusers.") and "diffusers.hooks._helpers" in sys.modules:
+        _register_with_diffusers(original, subclass)
+    return subclass
+
+
+def blank(original: Any) -> nn.Module:
+    """An instance for pickle or deepcopy to fill."""
+    return object.__new__(_subclass(original))
+
+
+def _held_forwards(block: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
+    """Where the block, accelerate's hook or diffusers' hooks keep its class's forward, to call it."""
+    hooks = getattr(vars(block).get("_diffusers_hook"), "hooks", {}).values()
+    bound = type(block).forward.__get__(block)
+    for holder in (vars(block), *(vars(hook.fn_ref) for hook in hooks)):
+        yield from (
+            (holder, name) for name in ("forward", "_old_forward", "original_forward") if holder.get(name) == bound
+        )
+
+
+def _change_class(block: nn.Module, cls: Any) -> None:
+    held = list(_held_forwards(block))
+    block.__class__ = cls
+    for holder, name in held:
+        holder[name] = cls.forward.__get__(block)
+
+
+def obstacle(block: Any, family: Family) -> str | None:
+    """Why our forward would never be called, or would take the place of another than the library's."""
+    original, ours = getattr(block, "_fused_norm_block_origin", (type(block), type(block).forward))
+    if type(block).forward is not ours or original.forward is not family.cls.forward:
+        return "its class has a forward of its own"
+    if original.__reduce__ is not object.__reduce__ or original.__reduce_ex__ is not object.__reduce_ex__:
+        return "it has its own way of being pickled"
+    return "its forward has been replaced" if "forward" in vars(block) and not any(_held_forwards(block)) else None
+
+
+def take(block: nn.Module) -> None:
+    if not hasattr(block, "_fused_norm_block_origin"):
+        _change_class(block, _subclass(type(block)))
+    vars(block)["_fused_norm_block"] = True
+    _seen.pop(block, None)
+
+
+def give_back(module: nn.Module) -> None:
+    """Under a class that came later, such as FSDP's, our subclass stays and passes every call on."""
+    vars(module).pop("_fused_norm_block", None)
+    if (origin := vars(type(module)).get("_fused_norm_block_origin")) is not None:
+        _change_class(module, origin[0])

@@ -1,0 +1,100 @@
+"""Checks on tiny instances that our forward still does what the installed library's does."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _converted, _trials
+from .._recipe import Options
+from .._trace import package_of
+from ._family import Arguments, Family, Norm
+from ._guards import part_of
+
+_TOLERANCE = 1e-4  # relative, in fp32. Rounding gives about 1e-6.
+
+_outcomes: dict[tuple, str | None] = {}  # by the family and the functions that its forward replaces
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = sorted(value.items())
+    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, (tuple, list)) else [value]
+
+
+def _results(forward: Any, block: nn.Module, arguments: Arguments) -> list[Any]:
+    """The outputs, and the gradients of the inputs and parameters."""
+    outputs, generator = _leaves(forward(block, **arguments)), torch.Generator().manual_seed(1)
+    tensors = [output for output in outputs if isinstance(output, Tensor)]
+    loss = sum((tensor * torch.randn(tensor.shape, generator=generator)).sum() for tensor in tensors)
+    sources = [leaf for leaf in (*_leaves(arguments), *block.parameters()) if getattr(leaf, "requires_grad", False)]
+    return [*outputs, *torch.autograd.grad(loss, sources, allow_unused=True)]  # type: ignore[arg-type]
+
+
+def _match(ours: Any, theirs: Any) -> bool:
+    if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
+        return type(ours) is type(theirs) and ours == theirs
+    is_alike = ours.shape == theirs.shape and ours.dtype == theirs.dtype
+    # The 1 is for gradients that are zero but for rounding, such as that of the keys' bias.
+    return is_alike and bool((ours - theirs).norm() <= _TOLERANCE * (theirs.norm() + 1))
+
+
+def _run(family: Any) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*sizes: int) -> Tensor:
+        return torch.randn(sizes, generator=generator, dtype=torch.float32, device="cpu").requires_grad_()
+
+    with torch.device("meta"):  # where initializing draws none of the caller's random numbers
+        trials = list(family.trials(draw))
+    for block, arguments in trials:
+        block.float().to_empty(device="cpu").eval()
+        for parameter in block.parameters():
+            parameter.data = draw(*parameter.shape).detach() * (
+                parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 1
+            )
+        theirs = _results(family.cls.forward, block, arguments)
+        for path, kind in family.parts(block).items():
+            if issubclass(kind, Norm) and not _converted.is_converted(norm := part_of(block, path)):
+                _converted.convert_module(norm, Options(), {})
+        ours = _results(family.forward, block, arguments)
+        if len(ours) != len(theirs) or not all(map(_match, ours, theirs)):
+            return "the installed library's block computes something else than the one that fused_norm knows"
+    return None
+
+
+def _is_patch(function: Any, library: str) -> bool:
+    """Another package's function may match in a trial and still do more, such as record or communicate."""
+    package = package_of(
+        function.__globals__ if inspect.isfunction(function) else {"__name__": type(function).__module__}
+    )
+    if package not in (library, "torch", "kernels"):  # transformers wraps functions with the last, if it is installed
+        return True
+    return hasattr(function, "__wrapped__") and _is_patch(function.__wrapped__, library)
+
+
+def _outcome(family: Family, functions: dict[str, Any]) -> str | None:
+    for name, function in functions.items():
+        if _is_patch(function, family.cls.__module__.partition(".")[0]):
+            return f"`{name}` has been patched"
+    try:
+        return _trials.isolated(_run, family)  # type: ignore[arg-type]
+    except Exception as error:  # from the library's own code, which may raise anything
+        return f"a trial of its class raised {type(error).__name__}: {error}".splitlines()[0]
+
+
+def failure(family: Family) -> str | None:
+    """Runs the trial once in a process, and again if the library's functions are exchanged."""
+    replaced = ((family.cls, "forward"), *family.replaced)
+    key = (family, *(getattr(owner, name, None) for owner, name in replaced))
+    if key not in _outcomes:
+        names = (f"{owner.__name__.rpartition('.')[2]}.{name}" for owner, name in replaced)
+        _outcomes[key] = _outcome(family, dict(zip(names, key[1:], strict=True)))
+    return _outcomes[key]
+
+
+def forget_failures() -> None:
+    """Their cause may have been a patch elsewhere, which is gone by now."""
+    for key in [key for key, outcome in _outcomes.items() if outcome is not None]:
+        del _outcomes[key]
