@@ -25,7 +25,7 @@ from .modules import FastGatedRMSNorm, FastLayerNorm, FastLayerNormFN, FastRMSNo
 
 if _typing.TYPE_CHECKING:
     from . import compat
-    from ._convert import convert
+    from ._convert import convert, revert
 
 __all__ = [
     "FastGatedRMSNorm",
@@ -46,6 +46,7 @@ __all__ = [
     "layer_norm_fp8",
     "quantized_layer_norm",
     "quantized_rms_norm",
+    "revert",
     "rms_norm",
     "rms_norm_fp8",
     "rotary_layer_norm",
@@ -54,7 +55,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """Loads `compat` and `convert` on first use."""
+    """Loads `compat`, and `convert` with its companions, on first use."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "compat":

@@ -1,63 +1,73 @@
-"""Puts the norms of an existing model on the kernels."""
-
-import re
-from collections import defaultdict
-from dataclasses import dataclass, field
+"""Puts the norms of an existing model on the kernels, and takes them off again."""
 
 from torch import nn
 
-from . import _converted
+from .._core import torch_private
+from . import _blocks, _converted
 from ._recipe import Options
 from ._record import NotANorm, NotConvertible
-
-_NAMES_SHOWN = 3
-
-
-@dataclass
-class Report:
-    """What `convert` did, by the names of `model.named_modules()`."""
-
-    converted: list[str] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # why each other norm was left alone
-
-    def __str__(self) -> str:
-        by_reason = defaultdict(list)
-        for name, reason in self.skipped.items():
-            by_reason[reason].append(name or "the model itself")
-        count = len(self.converted)
-        lines = [f"fused_norm converted {count} norm{'' if count == 1 else 's'} and skipped {len(self.skipped)}"]
-        for reason, names in by_reason.items():
-            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-            lines.append(f"  {', '.join(names[:_NAMES_SHOWN])}{more}: {reason}")
-        return "\n".join(lines)
+from ._report import Report, is_named_like_a_norm
 
 
-def _is_named_like_a_norm(module: nn.Module) -> bool:
-    """Decides only whether a module that is left alone is worth a mention."""
-    pattern = r"Norm(\dd)?$" if any(module.children()) else r"(?i)norm"
-    return any(re.search(pattern, cls.__name__) for cls in type(module).__mro__)
-
-
-def convert(model: nn.Module, *, kernels_under_compile: bool = False) -> Report:
-    """Puts every LayerNorm and RMSNorm in `model`, gated or not, on the kernels, in place, and reports what it did.
-
-    A norm is recognised by what a copy of it computes, whatever its class. It stays the same object, with the same
-    parameters, hooks, eps, rounding and output dtype. Anything doubtful is left alone.
-
-    torch.compile and torch.export trace a converted norm's original forward, which they can fuse with the ops around
-    it. With `kernels_under_compile` they call the kernels.
-    """
+def check_arguments(model: nn.Module, **options: bool) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if not isinstance(kernels_under_compile, bool):
-        raise TypeError(f"kernels_under_compile must be True or False, got {kernels_under_compile!r}")
-    report, options = Report(), Options(kernels_under_compile=kernels_under_compile)
+    for name, value in options.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def _convert_norms(model: nn.Module, options: Options) -> Report:
+    report = Report()
     refusals: dict[tuple, NotConvertible] = {}
     for name, module in model.named_modules():
         try:
             _converted.convert_module(module, options, refusals)
             report.converted.append(name)
         except NotConvertible as error:
-            if not isinstance(error, NotANorm) or _is_named_like_a_norm(module):
+            if not isinstance(error, NotANorm) or is_named_like_a_norm(module):
                 report.skipped[name] = str(error)
     return report
+
+
+def _convert_blocks(model: nn.Module, report: Report) -> None:
+    report.blocks, skipped = _blocks.convert_blocks(model)
+    # A block's forward does the work of the AdaLNs among its children.
+    for block in report.blocks:
+        for name, child in model.get_submodule(block).named_children():
+            if any(child.children()):
+                report.skipped.pop(f"{block}.{name}".lstrip("."), None)
+    report.skipped.update(skipped)
+
+
+def convert(
+    model: nn.Module, *, blocks: bool = False, autocast_output: bool = False, kernels_under_compile: bool = False
+) -> Report:
+    """Puts every LayerNorm and RMSNorm in `model`, gated or not, on the kernels, in place, and reports what it did.
+
+    A norm is recognised by what a copy of it computes, whatever its class. It stays the same object, with the same
+    parameters, hooks, eps, rounding and output dtype. Anything doubtful is left alone.
+
+    `blocks` also fuses the modulation, the residual adds and the rotary embedding of the blocks that it knows.
+    `autocast_output` has the norms return the autocast dtype under autocast. torch.compile and torch.export trace a
+    norm's original forward, which they can fuse with the ops around it; with `kernels_under_compile` they call the
+    kernels. The last call decides all three.
+    """
+    options = {"autocast_output": autocast_output, "kernels_under_compile": kernels_under_compile}
+    check_arguments(model, blocks=blocks, **options)
+    report = _convert_norms(model, Options(**options))
+    if blocks:
+        _convert_blocks(model, report)
+    else:
+        _blocks.revert_blocks(model)
+        report.blocks_available = _blocks.count_blocks(model)
+    report.compiled = not kernels_under_compile and any(map(torch_private.is_compiled, model.modules()))
+    return report
+
+
+def revert(model: nn.Module) -> None:
+    """Undoes every `convert` on `model`, in place."""
+    check_arguments(model)
+    _blocks.revert_blocks(model)
+    for module in model.modules():
+        _converted.revert_module(module)

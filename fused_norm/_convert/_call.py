@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._core import torch_private
 from .._core.arguments import is_number
+from .._core.call import output_dtype
 from .._core.devices import has_kernels
 from .._core.options import FLOAT32_EPS
 from .._routing.route import uses_torch_ops
@@ -88,6 +89,11 @@ def _input_and_gate(recipe: Recipe, args: tuple, kwargs: dict[str, Any]) -> tupl
     if len(args) != count or not (count == len(names) or (count == 1 and recipe.gate_defaults_to_none)):
         return None
     return args if count == 2 else (args[0], None)
+
+
+def in_autocast_dtype(output: Any) -> Any:
+    """For a result that no kernel has narrowed already."""
+    return output.to(output_dtype(output)) if isinstance(output, Tensor) else output
 
 
 def follow(recipe: Recipe, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Tensor | str:

@@ -1,7 +1,7 @@
 """What a converted module is: the same object, moved to a subclass whose forward follows a recipe.
 
 A forward set on the instance would stay bound to it in DataParallel's replicas. Pickles name `blank` by its path and
-hold the options as `_fused_norm_recipe`, so neither may move.
+hold the options as `_fused_norm_recipe`, so neither may move. That attribute is None once `revert` has been called.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._core import torch_private
 from .._module_hooks import refuse_script
@@ -23,10 +23,9 @@ from ._recipe import Options, Recipe
 from ._record import ALREADY_FUSED, NotANorm, NotConvertible
 from ._specimen import Specimen
 
-# accelerate puts a wrapper in the first, and what it wraps in the second.
-_FORWARD_ATTRIBUTES = ("forward", "_old_forward")
 _NO_RECIPE = "it was constructed after `convert`, or failed the trials when it was unpickled"
 
+_members_as_made: dict[type, dict[str, Any]] = {}
 _reasons_given: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
@@ -58,24 +57,32 @@ def _restore(module: nn.Module, original: type) -> None:
         _set_recipe(module, _trials.recipe_of(module, Specimen(module, original)), options)
 
 
+def _members(cls: type) -> dict[str, Any]:
+    """Without the notes that pickle and torch.compile leave on a class."""
+    return {name: value for name, value in vars(cls).items() if not name.startswith("__")}
+
+
 @functools.cache
 def _subclass(original: Any, own_forward: Callable[..., Any]) -> Any:
     @functools.wraps(own_forward, updated=())
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        recipe = self._fused_norm_recipe
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        recipe = getattr(self, "_fused_norm_recipe", None)  # a wrapper may still hold this forward after `revert`
+        if recipe is None:
+            return original.forward(self, *args, **kwargs)
+        options = Options() if isinstance(recipe, str) else recipe.options
         is_compiled = torch.compiler.is_compiling() or torch_private.is_functional_tensor(args[0] if args else None)
-        if is_compiled and not (recipe is not None and recipe.options.kernels_under_compile):
-            return original.forward(self, *args, **kwargs)  # which the compiler can fuse with its neighbours
-        result = _call.follow(recipe, self, args, kwargs) if recipe is not None else _NO_RECIPE
-        if isinstance(result, str):
-            output = original.forward(self, *args, **kwargs)
-            if not is_compiled:
-                _warn_once(self, result, output)
-            return output
-        if is_compiled and torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting():
-            # The compiler checks the recipe's reads only once. Now it guards them itself, and then drops these ops.
-            original.forward(self, *args, **kwargs)
-        return result
+        if is_compiled and not options.kernels_under_compile:
+            output = original.forward(self, *args, **kwargs)  # which the compiler can fuse with its neighbours
+        else:
+            output = recipe if isinstance(recipe, str) else _call.follow(recipe, self, args, kwargs)
+            if isinstance(output, str):
+                reason, output = output, original.forward(self, *args, **kwargs)
+                if not is_compiled:
+                    _warn_once(self, reason, output)
+            elif is_compiled and torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting():
+                # The compiler checks the recipe's reads only once. Now it guards them itself, and drops these ops.
+                original.forward(self, *args, **kwargs)
+        return _call.in_autocast_dtype(output) if options.autocast_output else output
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         if type(self) is not subclass:
@@ -94,11 +101,12 @@ def _subclass(original: Any, own_forward: Callable[..., Any]) -> Any:
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
     methods = {method.__name__: method for method in (forward, __reduce_ex__, __setstate__)}
     data = {
-        "_fused_norm_recipe": None,
+        "_fused_norm_recipe": _NO_RECIPE,
         "_fused_norm_origin": (original, forward),
         "__prepare_scriptable__": refuse_script,
     }
     subclass = type(original)(original.__name__, (original,), {**names, **methods, **data})
+    _members_as_made[subclass] = _members(subclass)
     return subclass
 
 
@@ -113,50 +121,45 @@ def is_converted(module: nn.Module) -> bool:
     return is_ours or hasattr(type(module), "_fused_norm_recipe")
 
 
-def _bound_forwards(module: nn.Module) -> list[str]:
-    """The attributes of the instance that hold its class's forward."""
-    return [name for name in _FORWARD_ATTRIBUTES if vars(module).get(name) == type(module).forward.__get__(module)]
-
-
-def specimen_of(module: nn.Module) -> Specimen:
-    """Of a module that is not converted yet."""
-    specimen = Specimen(module, type(module))
-    if "forward" in vars(module) and not _bound_forwards(module):
-        raise NotANorm("its forward has been replaced")
-    return specimen
+def _bound_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where wrappers hold the forward of the module's class: accelerate's on the module, diffusers' in its hooks."""
+    links = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
+    return [
+        (holder, name)
+        for holder in map(vars, (module, *links))
+        for name, value in holder.items()
+        if inspect.ismethod(value) and value.__self__ is module and value.__func__ is type(module).forward
+    ]
 
 
 def _change_class(module: nn.Module, cls: Any) -> None:
     bound = _bound_forwards(module)
     module.__class__ = cls
-    vars(module).update({name: cls.forward.__get__(module) for name in bound})
+    for holder, name in bound:
+        holder[name] = cls.forward.__get__(module)
 
 
-def _undo_if_outdated(module: Any) -> None:
-    """Gives a converted module its old class back if its recipe no longer holds, so that it can be tried again."""
-    cls, recipe, (original, forward) = type(module), module._fused_norm_recipe, module._fused_norm_origin
-    if cls.forward is not forward:
+def specimen_of(module: Any) -> Specimen:
+    original, forward = getattr(type(module), "_fused_norm_origin", (type(module), None))
+    specimen = Specimen(module, original)
+    if forward not in (None, type(module).forward):
         raise NotConvertible("it was converted, and its forward has been replaced since")
-    reason = _NO_RECIPE if recipe is None else recipe.reads.change(module)
-    if reason is None:
-        return
-    read = () if recipe is None else (*recipe.reads.settings, *recipe.reads.methods)
-    if cls.__base__ is not original or any(name in vars(cls) for name in read):
-        raise NotConvertible(f"{reason}, and converting it again would undo a later change to its class")
-    _change_class(module, original)
-    vars(module).pop("_fused_norm_recipe", None)
+    if "forward" in vars(module) and not _bound_forwards(module):
+        raise NotANorm("its forward has been replaced")
+    return specimen
 
 
-def convert_module(module: nn.Module, options: Options, refusals: dict[tuple, NotConvertible]) -> None:
-    """Raises NotConvertible if it changes nothing. `refusals` spares equal modules a second trial that would fail."""
-    if hasattr(type(module), "_fused_norm_origin"):
-        _undo_if_outdated(module)
-    if is_converted(module):
-        recipe = vars(module).get("_fused_norm_recipe")
-        if recipe is None or recipe.options == options:
-            raise NotConvertible(ALREADY_FUSED)
-        return _set_recipe(module, recipe, options)
-    specimen = specimen_of(module)
+def revert_module(module: Any) -> None:
+    """A module keeps its class if that has been patched or subclassed since `convert`, as by `fully_shard`."""
+    cls = type(module)
+    if _members(cls) == _members_as_made.get(cls):
+        _change_class(module, cls._fused_norm_origin[0])
+        vars(module).pop("_fused_norm_recipe", None)
+    elif hasattr(cls, "_fused_norm_recipe"):
+        vars(module)["_fused_norm_recipe"] = None
+
+
+def _new_recipe(module: nn.Module, specimen: Specimen, refusals: dict[tuple, NotConvertible]) -> Recipe:
     if specimen.key in refusals:
         raise refusals[specimen.key]
     try:
@@ -165,10 +168,27 @@ def convert_module(module: nn.Module, options: Options, refusals: dict[tuple, No
         refusals[specimen.key] = error
         raise
     form = recipe.form((specimen.dtype, specimen.dtype, specimen.dtype if specimen.takes_gate else None, None, None))
-    if isinstance(form, str):
-        raise NotConvertible(form)
-    try:
-        _change_class(module, _subclass(specimen.cls, specimen.cls.forward))
-    except Exception as error:  # a metaclass or __init_subclass__ may raise anything
-        raise NotConvertible(f"its class cannot be subclassed ({error})") from None
+    if reason := form if isinstance(form, str) else recipe.reads.change(module):
+        raise NotConvertible(reason)
+    return recipe
+
+
+def convert_module(module: Any, options: Options, refusals: dict[tuple, NotConvertible]) -> None:
+    """Raises NotConvertible if it converts nothing. `refusals` spares equal modules a second trial that would fail."""
+    recipe = vars(module).get("_fused_norm_recipe")
+    if recipe is not None and type(module).forward is module._fused_norm_origin[1] and not recipe.reads.change(module):
+        if recipe.options == options:
+            raise NotConvertible(ALREADY_FUSED)
+        return _set_recipe(module, recipe, options)
+    revert_module(module)
+    keeps_its_class = hasattr(type(module), "_fused_norm_recipe")
+    if is_converted(module) and not keeps_its_class:
+        raise NotConvertible(ALREADY_FUSED)
+    specimen = specimen_of(module)
+    recipe = _new_recipe(module, specimen, refusals)
+    if not keeps_its_class:
+        try:
+            _change_class(module, _subclass(specimen.cls, specimen.cls.forward))
+        except Exception as error:  # a metaclass or __init_subclass__ may raise anything
+            raise NotConvertible(f"its class cannot be subclassed ({error})") from None
     _set_recipe(module, recipe, options)

@@ -15,6 +15,7 @@ DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf
 
 # The last is T5's, given an input wider than its weight: the normalized value is rounded to the output's dtype.
 Rounding = Literal["once", "before_weight", "to_output_before_weight"]
+_IN_ONE_KERNEL = ("once", "before_weight")
 # The dtypes of the input, the parameters and the gate, and then autocast's device type and dtype, if it is on.
 Mix = tuple[torch.dtype, torch.dtype, torch.dtype | None, str | None, torch.dtype | None]
 
@@ -24,6 +25,7 @@ class Options:
     """As given to `convert`. Pickles hold them by name, so each keeps its name, and a new one needs a default."""
 
     kernels_under_compile: bool = False
+    autocast_output: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ class Recipe:
     def form(self, mix: Mix) -> Form | str:
         form = self.forms.get(mix, "the kernels do not take such dtypes")
         if not isinstance(form, str):
-            return form
+            narrows = self.options.autocast_output and form.rounding in _IN_ONE_KERNEL
+            return Form(mix[4], form.rounding) if narrows and mix[4] is not None else form
         for dtype in (mix[1], mix[0], mix[2]):
             if dtype is not None and dtype not in DTYPE_NAMES:
                 return f"the kernels do not take {dtype}"
@@ -112,7 +115,7 @@ def compute(
         index, shape = (None,) * (rows.dim() - len(shape)), shape[-1:]
         weight = None if weight is None else weight[index]
         bias = None if bias is None else bias[index]
-    if rounding != "to_output_before_weight":
+    if rounding in _IN_ONE_KERNEL:
         return norm(
             rows,
             normalized_shape=shape,

@@ -33,6 +33,7 @@ is_jit_tracing = _find("_C._is_tracing", _find("jit.is_tracing", bool))  # witho
 dual_level: Any = functools.partial(vars(forward_ad).get, "_current_level", 0)  # -1 outside forward-mode AD
 has_storage = _find("_C._has_storage", lambda tensor: False)
 version = operator.attrgetter("_version")
+buffers = operator.attrgetter("_buffers")  # a module's own, with those that are None
 
 is_profiling = functools.partial(vars(torch.autograd.profiler).get, "_is_profiler_enabled", True)
 profiler_range = _find("_C._profiler._RecordFunctionFast", torch.profiler.record_function)
@@ -122,6 +123,14 @@ _GLOBAL_HOOKS = [_find(f"nn.modules.module._global{name}", True) for name in _HO
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling it does more than run its forward."""
     return any(_GLOBAL_HOOKS) or any(getattr(module, name, True) for name in _HOOKS)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether it came from torch.compile, its `compile` was called, or its forward was replaced by a compiled one."""
+    calls = (vars(module).get("forward"), vars(module).get("_compiled_call_impl"))
+    return any(
+        hasattr(call, "_torchdynamo_orig_callable") and not hasattr(call, "_torchdynamo_disable") for call in calls
+    )
 
 
 def is_fsdp1_shard(tensor: torch.Tensor) -> bool:

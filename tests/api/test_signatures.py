@@ -53,7 +53,8 @@ SIGNATURES = {
     "FastRMSNorm.forward": "self, input, residual=<omitted>, *, multiplier=None, addend=None",
     "FastLayerNormFN.apply": "x, gamma, beta, epsilon, memory_efficient=False",
     "FastLayerNormFN.forward": "ctx, x, gamma, beta, epsilon, memory_efficient=False",
-    "convert": "model, *, kernels_under_compile=False",
+    "convert": "model, *, blocks=False, autocast_output=False, kernels_under_compile=False",
+    "revert": "model",
     "compat.install": "*names",
     "compat.uninstall": "",
 }

@@ -214,7 +214,7 @@ def test_a_pickle_names_one_thing_of_ours_and_holds_plain_data(block):
             return super().find_class(module, name)
 
     saved = Recording(io.BytesIO(pickle.dumps(block.converted[0]._fused_norm_recipe))).load()
-    assert saved == {"kernels_under_compile": True} and named == {"builtins.dict"}
+    assert saved == {"kernels_under_compile": True, "autocast_output": False} and named == {"builtins.dict"}
     Recording(io.BytesIO(pickle.dumps(block.converted))).load()
     assert {name for name in named if name.startswith("fused_norm")} == {"fused_norm._convert._converted.blank"}
 
