@@ -1,6 +1,7 @@
 """Gives known blocks of transformers and diffusers a forward that fuses their norms with the ops around them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -8,11 +9,14 @@ from . import _guards, _taken, _trial
 from ._family import Family, family_of
 
 
-def _known_blocks(model: nn.Module) -> Iterator[tuple[str, nn.Module, Family, str | None]]:
+def _known_blocks(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any, str | None]]:
     """Each with what rules it out, short of a trial."""
     for name, module in model.named_modules():
-        if (family := family_of(type(module))) is not None:
+        family = family_of(type(module))
+        if isinstance(family, Family):
             yield name, module, family, _taken.obstacle(module, family) or _guards.unfit_parts(module, family)
+        elif family is not None:
+            yield name, module, None, family
 
 
 def convert_blocks(model: nn.Module) -> tuple[list[str], dict[str, str]]:

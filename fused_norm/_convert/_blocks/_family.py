@@ -3,7 +3,7 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 Arguments = dict[str, Any]
 Draw = Callable[..., Tensor]  # takes sizes, and returns random values that need a gradient
+Trials = Generator[tuple[nn.Module, Arguments], None, None]  # tiny blocks, each with a call
 
 # The library's class, and the file and function here that describe it. Nothing is imported until a model holds one.
 _KNOWN = {
@@ -40,7 +41,7 @@ class Family:
     parts: Callable[[Any], dict[str, type]]  # the path and exact class of all in a block that ours does not call
     replaced: tuple[tuple[Any, str], ...]  # the owner and name of each other function that ours does the work of
     accepts: Callable[[Any, Arguments], bool]  # whether ours is right for these shapes and options
-    trials: Callable[[Draw], Iterator[tuple[nn.Module, Arguments]]]  # tiny blocks, each with a call
+    trials: Callable[[Draw], Trials]
     # The pairs of angles that must be equal, since the library stores each angle twice and the kernels read it once.
     twins: Callable[[Arguments], list[tuple[Tensor, Tensor]]] = lambda arguments: []
 
@@ -50,14 +51,15 @@ class Family:
 
 
 @functools.cache
-def _described(cls: type, file: str, function: str) -> Family | None:
+def _described(cls: type, file: str, function: str) -> Family | str:
     try:
         return getattr(importlib.import_module(f"{__package__}.{file}"), function)(cls)
-    except (ImportError, AttributeError):  # this release of the library has no such names, so its block is another
-        return None
+    except (ImportError, AttributeError) as error:
+        return f"the installed library lacks a part of the block that fused_norm knows ({error})"
 
 
-def family_of(cls: type) -> Family | None:
+def family_of(cls: type) -> Family | str | None:
+    """None if it is no known block, and the reason if it cannot be described."""
     for base in reversed(cls.__mro__):  # our subclass has its base's name
         if (entry := _KNOWN.get(f"{base.__module__}.{base.__qualname__}")) is not None:
             return _described(base, *entry)

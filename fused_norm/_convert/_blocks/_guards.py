@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._core import torch_private
 from ..._core.arguments import is_number
 from .. import _call
-from .._recipe import DTYPE_NAMES
+from .._recipe import DTYPE_NAMES, Recipe
 from ._family import Arguments, BareNorm, Family, Norm
 from ._fusions import formula_of, operands
 
@@ -37,23 +37,18 @@ def are_angles(angles: Any, like: Tensor, *shapes: tuple[int, ...]) -> bool:
 
 def is_activation(value: Any, like: Tensor, *shapes: tuple[int | None, ...]) -> bool:
     """Whether the kernels take it, and it has one of the `shapes`, in which None is any size."""
-    return (
-        is_plain_tensor(value, like)
-        and value.dtype in DTYPE_NAMES
-        and any(
-            len(shape) == value.dim()
-            and all(size in (None, found) for size, found in zip(shape, value.shape, strict=True))
-            for shape in shapes
-        )
-    )
+    if not (is_plain_tensor(value, like) and value.dtype in DTYPE_NAMES):
+        return False
+    candidates = (zip(shape, value.shape, strict=True) for shape in shapes if len(shape) == value.dim())
+    return any(all(size is None or size == found for size, found in sizes) for sizes in candidates)
 
 
 def _unfit_norm(norm: Any, kind: type) -> str | None:
     recipe = getattr(norm, "_fused_norm_recipe", None)
-    if recipe is None:
+    if not isinstance(recipe, Recipe):
         return "is not a converted norm"
     formula = recipe.formula
-    is_plain = not (formula.channels_first or formula.ranks or formula.group_size or formula.activation)
+    is_plain = not (formula.channels_first or formula.ranks or formula.group_size or len(recipe.arguments) > 1)
     if not is_plain or len(formula.shape or ()) > 1 or (kind is BareNorm and (formula.weight or formula.bias)):
         return "is another kind of norm than the library's"
     if type(norm).forward is not norm._fused_norm_origin[1] or recipe.reads.change(norm) is not None:

@@ -5,10 +5,8 @@ Pickles name `blank` by its path and hold `_fused_norm_block`, so neither may mo
 
 import copy
 import functools
-import sys
 import warnings
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,11 +62,11 @@ def _call(block: nn.Module, original: Any, family: Family, args: tuple, kwargs: 
 
 def _register_with_diffusers(original: type, subclass: type) -> None:
     """Its caches and its layer skipping look a block up by its exact class."""
-    from diffusers.hooks._helpers import TransformerBlockRegistry
-
     try:
+        from diffusers.hooks._helpers import TransformerBlockRegistry
+
         metadata = TransformerBlockRegistry.get(original)
-    except ValueError:  # they refuse the original too
+    except (ImportError, ValueError):  # this release has no such lookup, or it refuses the original too
         return
     TransformerBlockRegistry.register(subclass, copy.copy(metadata))
 
@@ -76,12 +74,16 @@ def _register_with_diffusers(original: type, subclass: type) -> None:
 @functools.cache
 def _subclass(original: Any) -> Any:
     family = family_of(original)
-    if family is None:  # a pickle from beside another release of the library
+    if not isinstance(family, Family):  # a pickle from beside another release of the library
         return original
 
     @functools.wraps(original.forward, updated=())
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self._fused_norm_block or torch_private.is_jit_tracing():
+        if (
+            torch.compiler.is_compiling()
+            or not getattr(self, "_fused_norm_block", False)
+            or torch_private.is_jit_tracing()
+        ):
             return original.forward(self, *args, **kwargs)
         return _call(self, original, family, args, kwargs)
 
@@ -95,9 +97,9 @@ def _subclass(original: Any) -> Any:
     forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
     members = {"forward": forward, "__reduce_ex__": __reduce_ex__}
-    data = {"_fused_norm_block": False, "_fused_norm_block_origin": (original, forward)}
+    data = {"_fused_norm_block_origin": (original, forward)}
     subclass = type(original)(original.__name__, (original,), {**names, **members, **data})
-    if family.cls.__module__.startswith("diffusers.") and "diffusers.hooks._helpers" in sys.modules:
+    if family.cls.__module__.startswith("diffusers."):
         _register_with_diffusers(original, subclass)
     return subclass
 
@@ -107,23 +109,6 @@ def blank(original: Any) -> nn.Module:
     return object.__new__(_subclass(original))
 
 
-def _held_forwards(block: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
-    """Where the block, accelerate's hook or diffusers' hooks keep its class's forward, to call it."""
-    hooks = getattr(vars(block).get("_diffusers_hook"), "hooks", {}).values()
-    bound = type(block).forward.__get__(block)
-    for holder in (vars(block), *(vars(hook.fn_ref) for hook in hooks)):
-        yield from (
-            (holder, name) for name in ("forward", "_old_forward", "original_forward") if holder.get(name) == bound
-        )
-
-
-def _change_class(block: nn.Module, cls: Any) -> None:
-    held = list(_held_forwards(block))
-    block.__class__ = cls
-    for holder, name in held:
-        holder[name] = cls.forward.__get__(block)
-
-
 def obstacle(block: Any, family: Family) -> str | None:
     """Why our forward would never be called, or would take the place of another than the library's."""
     original, ours = getattr(block, "_fused_norm_block_origin", (type(block), type(block).forward))
@@ -131,12 +116,14 @@ def obstacle(block: Any, family: Family) -> str | None:
         return "its class has a forward of its own"
     if original.__reduce__ is not object.__reduce__ or original.__reduce_ex__ is not object.__reduce_ex__:
         return "it has its own way of being pickled"
-    return "its forward has been replaced" if "forward" in vars(block) and not any(_held_forwards(block)) else None
+    return (
+        "its forward has been replaced" if "forward" in vars(block) and not _converted._bound_forwards(block) else None
+    )
 
 
 def take(block: nn.Module) -> None:
     if not hasattr(block, "_fused_norm_block_origin"):
-        _change_class(block, _subclass(type(block)))
+        _converted._change_class(block, _subclass(type(block)))
     vars(block)["_fused_norm_block"] = True
     _seen.pop(block, None)
 
@@ -145,4 +132,4 @@ def give_back(module: nn.Module) -> None:
     """Under a class that came later, such as FSDP's, our subclass stays and passes every call on."""
     vars(module).pop("_fused_norm_block", None)
     if (origin := vars(type(module)).get("_fused_norm_block_origin")) is not None:
-        _change_class(module, origin[0])
+        _converted._change_class(module, origin[0])

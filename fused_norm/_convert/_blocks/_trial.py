@@ -1,15 +1,17 @@
 """Checks on tiny instances that our forward still does what the installed library's does."""
 
+import contextlib
 import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._core.devices import kernels_for
 from .. import _converted, _trials
 from .._recipe import Options
-from .._trace import package_of
-from ._family import Arguments, Family, Norm
+from .._trace import module_of
+from ._family import Arguments, Draw, Family, Norm
 from ._guards import part_of
 
 _TOLERANCE = 1e-4  # relative, in fp32. Rounding gives about 1e-6.
@@ -40,35 +42,38 @@ def _match(ours: Any, theirs: Any) -> bool:
     return is_alike and bool((ours - theirs).norm() <= _TOLERANCE * (theirs.norm() + 1))
 
 
+def _passes(family: Family, block: nn.Module, arguments: Arguments, draw: Draw) -> bool:
+    for parameter in block.float().to_empty(device="cpu").eval().parameters():
+        scale = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 1
+        parameter.data = draw(*parameter.shape).detach() * scale
+    theirs = _results(family.cls.forward, block, arguments)
+    for path, kind in family.parts(block).items():
+        if issubclass(kind, Norm):
+            _converted.convert_module(part_of(block, path), Options(), {})
+    ours = _results(family.forward, block, arguments)
+    return len(ours) == len(theirs) and all(map(_match, ours, theirs))
+
+
 def _run(family: Any) -> str | None:
     generator = torch.Generator().manual_seed(0)
 
     def draw(*sizes: int) -> Tensor:
         return torch.randn(sizes, generator=generator, dtype=torch.float32, device="cpu").requires_grad_()
 
-    with torch.device("meta"):  # where initializing draws none of the caller's random numbers
-        trials = list(family.trials(draw))
-    for block, arguments in trials:
-        block.float().to_empty(device="cpu").eval()
-        for parameter in block.parameters():
-            parameter.data = draw(*parameter.shape).detach() * (
-                parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 1
-            )
-        theirs = _results(family.cls.forward, block, arguments)
-        for path, kind in family.parts(block).items():
-            if issubclass(kind, Norm) and not _converted.is_converted(norm := part_of(block, path)):
-                _converted.convert_module(norm, Options(), {})
-        ours = _results(family.forward, block, arguments)
-        if len(ours) != len(theirs) or not all(map(_match, ours, theirs)):
-            return "the installed library's block computes something else than the one that fused_norm knows"
-    return None
+    with contextlib.closing(family.trials(draw)) as trials:
+        while True:
+            with torch.device("meta"):  # where initializing draws none of the caller's random numbers
+                block, arguments = next(trials, (None, {}))
+            if block is None:
+                return None
+            if not _passes(family, block, arguments, draw):
+                return "the installed library's block computes something else than the one that fused_norm knows"
 
 
 def _is_patch(function: Any, library: str) -> bool:
     """Another package's function may match in a trial and still do more, such as record or communicate."""
-    package = package_of(
-        function.__globals__ if inspect.isfunction(function) else {"__name__": type(function).__module__}
-    )
+    module = module_of(function.__globals__) if inspect.isfunction(function) else type(function).__module__
+    package = module.partition(".")[0]
     if package not in (library, "torch", "kernels"):  # transformers wraps functions with the last, if it is installed
         return True
     return hasattr(function, "__wrapped__") and _is_patch(function.__wrapped__, library)
@@ -78,6 +83,7 @@ def _outcome(family: Family, functions: dict[str, Any]) -> str | None:
     for name, function in functions.items():
         if _is_patch(function, family.cls.__module__.partition(".")[0]):
             return f"`{name}` has been patched"
+    kernels_for(torch.empty(0, device="cpu"))  # which warns only once if there are none, and a trial is silent
     try:
         return _trials.isolated(_run, family)  # type: ignore[arg-type]
     except Exception as error:  # from the library's own code, which may raise anything

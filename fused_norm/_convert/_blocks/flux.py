@@ -1,6 +1,5 @@
 """Flux's blocks: AdaLN, the gated adds, and the norms of q and k with their rotary embedding."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from diffusers.models.normalization import AdaLayerNormZero, AdaLayerNormZeroSin
 from diffusers.models.transformers import transformer_flux as library
 from torch import Tensor
 
-from ._family import Arguments, BareNorm, Draw, Family, Norm
+from ._family import Arguments, BareNorm, Draw, Family, Norm, Trials
 from ._fusions import add_and_norm, add_gated, modulate, norm_and_rotate
 from ._guards import are_angles
 from .sd3 import accepts_streams, modulation
@@ -100,7 +99,7 @@ def _twins(arguments: Arguments) -> list[tuple[Tensor, Tensor]]:
 
 
 def _family(cls: Any, forward: Any, parts: dict[str, type], ada_ln: type) -> Family:
-    def trials(draw: Draw) -> Iterator[tuple[Any, Arguments]]:
+    def trials(draw: Draw) -> Trials:
         streams = {"hidden_states": draw(2, 5, 32), "encoder_hidden_states": draw(2, 3, 32), "temb": draw(2, 32)}
         rotary = tuple(draw(8, 8).detach().repeat_interleave(2, -1) for _ in range(2))
         for options in (None, {"attention_mask": draw(2, 1, 8, 8).detach()}):

@@ -2,16 +2,21 @@
 
 import functools
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
-from ._family import Arguments, Draw, Family, Norm
+from ._family import Arguments, Draw, Family, Norm, Trials
 from ._fusions import norm_and_rotate
 from ._guards import are_angles
 
 _CONFIGS = {"Qwen3": "Qwen3Config", "Qwen3Moe": "Qwen3MoeConfig", "Gemma3": "Gemma3TextConfig"}
+_TRIAL_ATTENTION = "fused_norm_trial"
+_TRIAL_SETTINGS = {
+    **{"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
+    **{"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"], "attention_dropout": 0.5},
+    **{"use_sliding_window": True, "sliding_window": 3},
+}
 
 
 def _forward(
@@ -60,24 +65,19 @@ def _telling_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tenso
     return ((q @ k.mT * kwargs["scaling"] + mask).softmax(-1) @ v).transpose(1, 2) * len(kwargs), kwargs
 
 
-def trials(cls: Any, draw: Draw) -> Iterator[tuple[Any, Arguments]]:
+def trials(cls: Any, draw: Draw) -> Trials:
     """For a class that is constructed from a config and a layer's index."""
     library = sys.modules[cls.__module__]
-    library.ALL_ATTENTION_FUNCTIONS["fused_norm_trial"] = _telling_attention
-    config = getattr(library, _CONFIGS[cls.__name__.removesuffix("Attention").removesuffix("DecoderLayer")])(
-        **{"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "attention_dropout": 0.5},
-        **{
-            "num_attention_heads": 2,
-            "num_key_value_heads": 1,
-            "head_dim": 16,
-            "attn_implementation": "fused_norm_trial",
-        },
-        **{"use_sliding_window": True, "sliding_window": 3, "layer_types": ["full_attention", "sliding_attention"]},
-    )
-    arguments = {"hidden_states": draw(2, 5, 32), "attention_mask": draw(2, 1, 5, 5), "position_ids": "passed on"}
-    arguments["position_embeddings"] = tuple(draw(2, 5, 8).detach().repeat(1, 1, 2) for _ in range(2))
-    yield cls(config, 0), arguments
-    yield cls(config, 1), {**arguments, "cache": _TrialCache(), "another_keyword": 1}
+    config_class = getattr(library, _CONFIGS[cls.__name__.removesuffix("Attention").removesuffix("DecoderLayer")])
+    config = config_class(**_TRIAL_SETTINGS, attn_implementation=_TRIAL_ATTENTION)
+    angles = tuple(draw(2, 5, 8).detach().repeat(1, 1, 2) for _ in range(2))
+    arguments = {"hidden_states": draw(2, 5, 32), "position_embeddings": angles, "attention_mask": draw(2, 1, 5, 5)}
+    library.ALL_ATTENTION_FUNCTIONS[_TRIAL_ATTENTION] = _telling_attention
+    try:
+        yield cls(config, 0), arguments
+        yield cls(config, 1), {**arguments, "cache": _TrialCache(), "position_ids": "passed on", "unheard_of": 1}
+    finally:
+        del library.ALL_ATTENTION_FUNCTIONS[_TRIAL_ATTENTION]
 
 
 def attention(cls: Any) -> Family:

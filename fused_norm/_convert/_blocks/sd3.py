@@ -1,13 +1,12 @@
 """The block of Stable Diffusion 3 and 3.5: AdaLN and the gated adds. Its attention has no rotation, and is called."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from diffusers.models import attention as library
 from diffusers.models.normalization import AdaLayerNormContinuous, AdaLayerNormZero, SD35AdaLayerNormZeroX
 from torch import Tensor
 
-from ._family import Arguments, BareNorm, Draw, Family
+from ._family import Arguments, BareNorm, Draw, Family, Trials
 from ._fusions import add_and_norm, add_gated, modulate
 from ._guards import is_activation
 
@@ -67,7 +66,7 @@ def _parts(block: Any) -> dict[str, type]:
 
 
 def block(cls: Any) -> Family:
-    def trials(draw: Draw) -> Iterator[tuple[Any, Arguments]]:
+    def trials(draw: Draw) -> Trials:
         streams = {"hidden_states": draw(2, 6, 32), "encoder_hidden_states": draw(2, 3, 32), "temb": draw(2, 32)}
         yield cls(32, 2, 16), streams
         yield cls(32, 2, 16, context_pre_only=True), streams

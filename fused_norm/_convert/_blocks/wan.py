@@ -1,13 +1,12 @@
 """Wan's block: AdaLN, the adds, and the norms of q and k across heads with their rotary embedding."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from diffusers.models.transformers import transformer_wan as library
 from torch import Tensor, nn
 
-from ._family import Arguments, BareNorm, Draw, Family, Norm
+from ._family import Arguments, BareNorm, Draw, Family, Norm, Trials
 from ._fusions import add_and_norm, add_gated, modulate, norm_and_rotate
 from ._guards import are_angles, is_activation
 
@@ -60,7 +59,7 @@ def _accepts(block: Any, arguments: Arguments) -> bool:
 
 
 def block(cls: Any) -> Family:
-    def trials(draw: Draw) -> Iterator[tuple[Any, Arguments]]:
+    def trials(draw: Draw) -> Trials:
         rotary = tuple(draw(1, 5, 1, 16).detach() for _ in range(2))
         arguments = {"hidden_states": draw(2, 5, 32), "encoder_hidden_states": draw(2, 3, 32), "rotary_emb": rotary}
         yield cls(32, 48, 2, cross_attn_norm=True), {**arguments, "temb": draw(2, 6, 32)}
