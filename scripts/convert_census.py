@@ -112,7 +112,10 @@ def sample_input(converted: nn.Module) -> Tensor:
 
 
 def takes_gate(module: nn.Module) -> bool:
-    return len(inspect.signature(module.forward).parameters) == 2
+    """Or a residual, or any other tensor."""
+    arguments = list(inspect.signature(module.forward).parameters.values())
+    is_named = len(arguments) > 1 and arguments[1].kind is arguments[1].POSITIONAL_OR_KEYWORD
+    return is_named and arguments[1].default in (None, arguments[1].empty)
 
 
 def sample_call(converted: nn.Module, input_dtype: torch.dtype, gate_dtype: torch.dtype | None) -> list[Tensor]:

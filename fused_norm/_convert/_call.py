@@ -13,7 +13,7 @@ from .._core.call import output_dtype
 from .._core.devices import has_kernels
 from .._core.options import FLOAT32_EPS
 from .._routing.route import uses_torch_ops
-from ..functional import gated_layer_norm, gated_rms_norm, layer_norm, rms_norm
+from ..functional import add_layer_norm, add_rms_norm, gated_layer_norm, gated_rms_norm, layer_norm, rms_norm
 from . import _layout
 from ._recipe import Formula, Mix, Recipe, compute
 
@@ -21,17 +21,17 @@ _CUDA_HAS_KERNELS = has_kernels(torch.device("cuda"))
 _PLAIN_TYPES = (Tensor, nn.Parameter, type(None))
 
 
-def _mix(input: Tensor, parameter: Tensor | None, gate: Tensor | None) -> Mix:
+def _mix(input: Tensor, parameter: Tensor | None, second: Tensor | None) -> Mix:
     parameter_dtype = torch.float32 if parameter is None else parameter.dtype
-    gate_dtype = None if gate is None else gate.dtype
+    second_dtype = None if second is None else second.dtype
     if torch_private.any_autocast():
         kind = "cuda" if input.is_cuda else "cpu"
         if torch.is_autocast_enabled(kind):
-            return input.dtype, parameter_dtype, gate_dtype, kind, torch.get_autocast_dtype(kind)
-    return input.dtype, parameter_dtype, gate_dtype, None, None
+            return input.dtype, parameter_dtype, second_dtype, kind, torch.get_autocast_dtype(kind)
+    return input.dtype, parameter_dtype, second_dtype, None, None
 
 
-def _unsuitable_input(formula: Formula, input: Any, gate: Any) -> str | None:
+def _unsuitable_input(formula: Formula, input: Any, second: Any) -> str | None:
     if not isinstance(input, Tensor):
         return "its input is not a tensor"
     if input.is_nested:
@@ -43,10 +43,13 @@ def _unsuitable_input(formula: Formula, input: Any, gate: Any) -> str | None:
     # With dynamic shapes, torch 2.4 compiles `in` wrongly.
     if len(formula.ranks) > 0 and all(input.dim() != rank for rank in formula.ranks):
         return f"it was not found to be a norm for an input of {input.dim()} dimensions"
-    if gate is None and formula.activation is not None and not formula.gate_is_optional:
-        return "it was not found to be a norm without a gate"
-    if gate is not None and (not isinstance(gate, Tensor) or gate.is_nested or gate.shape != input.shape):
-        return "its gate is not a tensor of its input's shape"
+    if second is None:
+        is_missing = formula.second is not None and not formula.second_is_optional
+        return f"it was not found to be a norm without a {formula.second}" if is_missing else None
+    if not isinstance(second, Tensor) or second.is_nested or second.shape != input.shape:
+        return f"its {formula.second} is not a tensor of its input's shape"
+    if formula.second == "residual" and not (_layout.is_in_order(input) and _layout.is_in_order(second)):
+        return "its input or its residual is permuted"
     return None
 
 
@@ -63,48 +66,54 @@ def _unsuitable_parameters(formula: Formula, weight: Any, bias: Any) -> str | No
     return None
 
 
-def _unsuitable_subclasses(rows: Any, row_dims: int, gate: Any, weight: Any, bias: Any) -> str | None:
+def _unsuitable_subclasses(rows: Any, row_dims: int, second: Any, weight: Any, bias: Any) -> str | None:
     """The functions refuse a mix of DTensors and others, and gather what the model expects to stay sharded."""
-    tensors = [tensor for tensor in (rows, gate, weight, bias) if tensor is not None]
+    tensors = [tensor for tensor in (rows, second, weight, bias) if tensor is not None]
     if any(torch_private.may_refuse_our_ops(tensor) for tensor in tensors):
         return "one of its tensors is of a subclass that has its own ops"
     if not any(hasattr(tensor, "placements") for tensor in tensors):
         return None
     if not all(hasattr(tensor, "placements") and tensor.device_mesh == rows.device_mesh for tensor in tensors):
-        return "its input, gate and parameters are not all DTensors on one mesh"
+        return "its arguments and parameters are not all DTensors on one mesh"
     for place in rows.placements:
         if not (place.is_replicate() or (place.is_shard() and place.dim % rows.dim() < rows.dim() - row_dims)):
             return "its input is a partial sum, or sharded along the dimensions that it normalizes"
-    if gate is not None and gate.placements != rows.placements:
-        return "its gate is sharded otherwise than its input"
+    if second is not None and second.placements != rows.placements:
+        return "its gate or residual is sharded otherwise than its input"
     if not all(place.is_replicate() for tensor in (weight, bias) if tensor is not None for place in tensor.placements):
         return "its parameters are sharded"
     return None
 
 
-def _input_and_gate(recipe: Recipe, args: tuple, kwargs: dict[str, Any]) -> tuple | None:
-    count, names = len(args) + len(kwargs), recipe.arguments
-    if kwargs:
-        args += tuple([kwargs[name] for name in names[len(args) : count] if name in kwargs])
-    if len(args) != count or not (count == len(names) or (count == 1 and recipe.gate_defaults_to_none)):
-        return None
+def _operands(recipe: Recipe, args: tuple, kwargs: dict[str, Any]) -> tuple | None:
+    """The input and the second operand, if every other argument is at its default."""
+    names, count = recipe.arguments, 1 if recipe.formula.second is None else 2
+    if kwargs or len(args) != count:
+        if len(args) > len(names) or any(name not in names[len(args) :] for name in kwargs):
+            return None
+        given = {**recipe.defaults, **dict(zip(names, args, strict=False)), **kwargs}
+        if len(given) < len(names) or any(given[name] is not recipe.defaults[name] for name in names[count:]):
+            return None
+        args = tuple([given[name] for name in names[:count]])
     return args if count == 2 else (args[0], None)
 
 
-def in_autocast_dtype(output: Any) -> Any:
-    """For a result that no kernel has narrowed already."""
+def in_autocast_dtype(recipe: Recipe, output: Any) -> Any:
+    """For a result that no kernel has narrowed already. A residual's sum keeps its dtype."""
+    if isinstance(output, tuple) and recipe.formula.returns_sum:
+        return in_autocast_dtype(recipe, output[0]), *output[1:]
     return output.to(output_dtype(output)) if isinstance(output, Tensor) else output
 
 
-def follow(recipe: Recipe, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Tensor | str:
+def follow(recipe: Recipe, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Tensor | tuple | str:
     """Returns the output or, for a call unlike those that were tried, the reason to run the module's own forward."""
-    arguments, reason = _input_and_gate(recipe, args, kwargs), recipe.reads.change(module)
+    arguments, reason = _operands(recipe, args, kwargs), recipe.reads.change(module)
     if reason is not None or arguments is None:
         return reason or "it was given other arguments than `convert` tried"
-    (input, gate), formula, layout = arguments, recipe.formula, recipe.layout
+    (input, second), formula, layout = arguments, recipe.formula, recipe.layout
     weight = None if formula.weight is None else getattr(module, formula.weight, None)
     bias = None if formula.bias is None else getattr(module, formula.bias, None)
-    reason = _unsuitable_input(formula, input, gate) or _unsuitable_parameters(formula, weight, bias)
+    reason = _unsuitable_input(formula, input, second) or _unsuitable_parameters(formula, weight, bias)
     if reason is not None:
         return reason
 
@@ -114,10 +123,10 @@ def follow(recipe: Recipe, module: nn.Module, args: tuple, kwargs: dict[str, Any
     if eps is None or not (is_number(eps) and eps >= 0):  # torch.compile takes a numpy scalar for an array
         return "its eps is not a number of at least 0"
     parameter, device = bias if weight is None else weight, input.device
-    for tensor in (weight, bias, gate):
+    for tensor in (weight, bias, second):
         if tensor is not None and tensor.device != device:  # its own forward may move them
-            return "its input, gate and parameters are not all on one device"
-    form = recipe.form(_mix(input, parameter, gate))
+            return "its arguments and parameters are not all on one device"
+    form = recipe.form(_mix(input, parameter, second))
     if isinstance(form, str):
         return form
 
@@ -134,17 +143,19 @@ def follow(recipe: Recipe, module: nn.Module, args: tuple, kwargs: dict[str, Any
             return f"its input's rows are not whole groups of {formula.group_size}"
     if rows.shape[-len(shape) :] != shape:
         return f"its input's rows do not have shape {shape}"
-    is_plain = type(rows) is Tensor and type(gate) in _PLAIN_TYPES and type(weight) in _PLAIN_TYPES
+    is_plain = type(rows) is Tensor and type(second) in _PLAIN_TYPES and type(weight) in _PLAIN_TYPES
     if not (is_plain and type(bias) in _PLAIN_TYPES):
-        reason = _unsuitable_subclasses(rows, len(shape), gate, weight, bias)
+        reason = _unsuitable_subclasses(rows, len(shape), second, weight, bias)
         if reason is not None:
             return reason
 
-    if gate is None:
-        function: Callable[..., Tensor] = layer_norm if formula.subtract_mean else rms_norm
-    else:
+    if second is None:
+        function: Callable[..., Any] = layer_norm if formula.subtract_mean else rms_norm
+    elif formula.second == "gate":
         function = gated_layer_norm if formula.subtract_mean else gated_rms_norm
-    if not formula.channels_first and _layout.is_known_contiguous(_layout.leader(rows, gate, layout)):
-        return compute(function, formula, form, shape, weight, bias, eps, rows, gate)
+    else:
+        function = add_layer_norm if formula.subtract_mean else add_rms_norm
+    if not formula.channels_first and _layout.is_known_contiguous(_layout.leader(rows, second, layout)):
+        return compute(function, formula, form, shape, weight, bias, eps, rows, second)
     norm = functools.partial(compute, function, formula, form, shape, weight, bias, eps)
-    return _layout.normalize(norm, rows, gate, len(shape), formula, layout)
+    return _layout.normalize(norm, rows, second, len(shape), formula, layout)

@@ -82,7 +82,7 @@ def _subclass(original: Any, own_forward: Callable[..., Any]) -> Any:
             elif is_compiled and torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting():
                 # The compiler checks the recipe's reads only once. Now it guards them itself, and drops these ops.
                 original.forward(self, *args, **kwargs)
-        return _call.in_autocast_dtype(output) if options.autocast_output else output
+        return _call.in_autocast_dtype(recipe, output) if options.autocast_output else output
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         if type(self) is not subclass:
@@ -167,7 +167,7 @@ def _new_recipe(module: nn.Module, specimen: Specimen, refusals: dict[tuple, Not
     except NotConvertible as error:
         refusals[specimen.key] = error
         raise
-    form = recipe.form((specimen.dtype, specimen.dtype, specimen.dtype if specimen.takes_gate else None, None, None))
+    form = recipe.form((specimen.dtype, specimen.dtype, specimen.dtype if recipe.formula.second else None, None, None))
     if reason := form if isinstance(form, str) else recipe.reads.change(module):
         raise NotConvertible(reason)
     return recipe

@@ -15,7 +15,7 @@ from .._core import reference
 from .._core.options import Options
 from . import _layout, _samples
 from ._formula import trial_shapes
-from ._recipe import DTYPE_NAMES, Form, Formula, Layout, Mix, Rounding, compute
+from ._recipe import DTYPE_NAMES, IN_ONE_KERNEL, Form, Formula, Layout, Mix, Rounding, compute
 from ._record import NotConvertible, WrongInput
 from ._samples import Sample
 from ._specimen import Specimen
@@ -46,30 +46,42 @@ def _sample(specimen: Specimen, formula: Formula, dtypes: tuple) -> Sample:
     shape = trial_shapes(formula)[0]
     dims = formula.ranks[0] - len(shape)
     count = max(math.ceil(max(_MIN_ELEMENTS / math.prod(shape), len(_SIZES)) / 2 ** (dims - 1)), 2)
-    return _samples.make((*[2] * (dims - 1), count), shape, _SIZES, specimen.tensor_names, dtypes)
+    return _samples.make(formula, (*[2] * (dims - 1), count), shape, _SIZES, specimen.tensor_names, dtypes)
 
 
-def _reference(
-    input: Tensor, normalized_shape: tuple[int, ...], out_dtype: torch.dtype, gate: Tensor | None = None, **named: Any
-) -> Tensor:
-    """The plain or gated public function in torch ops, so that a trial depends on no backend."""
-    operands = {"input": input, "weight": named.pop("weight"), "bias": named.pop("bias"), "gate": gate}
-    return reference.forward(operands, {"output": out_dtype}, Options(normalized_shape, **named))["output"]
+def _reference(input: Tensor, normalized_shape: tuple[int, ...], out_dtype: torch.dtype, **named: Any) -> Tensor:
+    """The output of a public function in torch ops, so that a trial depends on no backend."""
+    operands = {name: named.pop(name, None) for name in ("weight", "bias", "gate", "residual")}
+    wanted = {"output": out_dtype}
+    if operands["residual"] is not None:
+        wanted["residual_out"] = torch.promote_types(input.dtype, operands["residual"].dtype)
+    return reference.forward({"input": input, **operands}, wanted, Options(normalized_shape, **named))["output"]
 
 
 def _forms(specimen: Specimen, formula: Formula, sample: Sample) -> Iterator[Form | str]:
     """For each of `_AUTOCASTS`, the form or the reason to leave such calls to the module's own forward."""
+    roundings = IN_ONE_KERNEL if sample.second is not None and formula.second == "residual" else get_args(Rounding)
 
     @functools.cache
     def result_of(form: Form) -> Tensor:
         norm, shape = functools.partial(_reference, subtract_mean=formula.subtract_mean), trial_shapes(formula)[0]
         weight, bias = sample.tensors.get(formula.weight), sample.tensors.get(formula.bias)
-        return compute(norm, formula, form, shape, weight, bias, formula.eps, sample.rows, sample.gate)
+        return compute(
+            norm,
+            replace(formula, returns_sum=False),
+            form,
+            shape,
+            weight,
+            bias,
+            formula.eps,
+            sample.rows,
+            sample.second,
+        )
 
     def form_of(output: Tensor) -> Form | str:
         if output.dtype not in DTYPE_NAMES:
             return f"it returns {output.dtype}, which the kernels do not"
-        for form in (Form(output.dtype, rounding) for rounding in get_args(Rounding)):
+        for form in (Form(output.dtype, rounding) for rounding in roundings):
             same = torch.isclose(result_of(form).float(), output.float(), rtol=1e-5, atol=1e-5)
             if result_of(form).dtype == output.dtype and float(same.float().mean()) >= 1 - _MAX_DIFFERING:
                 return form
@@ -86,23 +98,23 @@ def _forms(specimen: Specimen, formula: Formula, sample: Sample) -> Iterator[For
 
 class _Run(NamedTuple):
     rows: Tensor
-    gate: Tensor | None
+    second: Tensor | None
     output: Tensor
     ops: set[str]
 
 
 def _in_each_layout(specimen: Specimen, formula: Formula, sample: Sample) -> Iterator[_Run]:
-    """Runs on each pair of layouts of the input and the gate. A forward may refuse some."""
-    gates = [None] if sample.gate is None else _samples.layouts(sample.gate)
-    for rows, gate in itertools.product(_samples.layouts(sample.rows), gates):
+    """Runs on each pair of layouts of the two operands. A forward may refuse some."""
+    seconds = [None] if sample.second is None else _samples.layouts(sample.second)
+    for rows, second in itertools.product(_samples.layouts(sample.rows), seconds):
         with contextlib.suppress(WrongInput):
-            output, record = specimen.run(Sample(rows, gate, sample.tensors), formula)
-            yield _Run(rows, gate, output, record.ops)
+            output, record = specimen.run(Sample(rows, second, sample.tensors), formula)
+            yield _Run(rows, second, output, record.ops)
 
 
 def _has_strides_of(formula: Formula, layout: Layout, run: _Run) -> bool:
     row_dims = len(trial_shapes(formula)[0])
-    ours = _layout.normalize(lambda rows, _: rows.contiguous(), run.rows, run.gate, row_dims, formula, layout)
+    ours = _layout.normalize(lambda rows, _: rows.contiguous(), run.rows, run.second, row_dims, formula, layout)
     if isinstance(ours, str):  # such a call runs the module's own forward
         return True
     if formula.channels_first:
@@ -111,8 +123,8 @@ def _has_strides_of(formula: Formula, layout: Layout, run: _Run) -> bool:
 
 
 def _find_layout(formula: Formula, runs: list[_Run]) -> Layout:
-    for contiguous, by_gate, keeps in itertools.product((False, True), repeat=3):
-        layout = Layout(keeps_layout=keeps, gate_sets_layout=by_gate, contiguous_output=contiguous)
+    for contiguous, by_second, keeps in itertools.product((False, True), repeat=3):
+        layout = Layout(keeps_layout=keeps, second_sets_layout=by_second, contiguous_output=contiguous)
         if all(_has_strides_of(formula, layout, run) for run in runs):
             copies = any(copy_the_rows(run.ops) for run in runs if run.rows.stride(-1) != 1)
             return replace(layout, needs_channels_last=formula.channels_first and (keeps or not copies))
@@ -123,11 +135,11 @@ def _find_layout(formula: Formula, runs: list[_Run]) -> Layout:
 def tabulate(specimen: Specimen, formula: Formula) -> tuple[dict[Mix, Form | str], Layout]:
     forms: dict[Mix, Form | str] = {}
     parameter_dtypes = [*DTYPE_NAMES] if specimen.tensor_names else [torch.float32]
-    gate_dtypes: list[torch.dtype | None] = [*DTYPE_NAMES] if specimen.takes_gate else []
-    if formula.gate_is_optional or not specimen.takes_gate:
-        gate_dtypes.append(None)
+    second_dtypes: list[torch.dtype | None] = [*DTYPE_NAMES] if formula.second else []
+    if formula.second_is_optional or not formula.second:
+        second_dtypes.append(None)
     runs: list[_Run] = []
-    for dtypes in itertools.product(DTYPE_NAMES, parameter_dtypes, gate_dtypes):
+    for dtypes in itertools.product(DTYPE_NAMES, parameter_dtypes, second_dtypes):
         sample = _sample(specimen, formula, dtypes)
         if set(dtypes) <= {torch.float32, None}:
             runs += _in_each_layout(specimen, formula, sample)

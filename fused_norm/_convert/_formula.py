@@ -58,11 +58,13 @@ def _group_size(shape: tuple[int, ...], record: Record) -> int | None:
     return size if is_group or is_head else None
 
 
-def _candidates(specimen: Specimen, known: Formula, constants: set[float]) -> Iterator[Formula]:
+def _candidates(specimen: Specimen, known: Formula, record: Record) -> Iterator[Formula]:
     names = specimen.tensor_names
     roles = itertools.permutations([*names, None, None][:2]) if names else [(None, None)]
-    epsilons = [*sorted(constant for constant in constants if constant > 0), FLOAT32_EPS, 0.0]
-    gates = _GATES if specimen.takes_gate else [(None, False)]
+    epsilons = [*sorted(constant for constant in record.constants if constant > 0), FLOAT32_EPS, 0.0]
+    if record.clamp_as_eps is not None:
+        epsilons = [record.clamp_as_eps]
+    gates = _GATES if known.second == "gate" else [(None, False)]
     for (weight, bias), eps, subtract_mean, gate in itertools.product(roles, epsilons, (False, True), gates):
         formula = replace(known, weight=weight, bias=bias, eps=eps, subtract_mean=subtract_mean)
         for zero_centered in (False, True) if weight else (False,):
@@ -75,9 +77,10 @@ class _Trial:
     def __init__(
         self, specimen: Specimen, formula: Formula, rank: int, shape: tuple[int, ...], **settings: Any
     ) -> None:
-        dtypes = (torch.float32, torch.float32, formula.activation and torch.float32)
-        self._sample = _samples.make(LEADING_SHAPES[rank - len(shape)], shape, _SIZES, specimen.tensor_names, dtypes)
-        for tensor in (self._sample.rows, self._sample.gate, *self._sample.tensors.values()):
+        dtypes = (torch.float32, torch.float32, formula.second and torch.float32)
+        leading = LEADING_SHAPES[rank - len(shape)]
+        self._sample = _samples.make(formula, leading, shape, _SIZES, specimen.tensor_names, dtypes)
+        for tensor in (self._sample.rows, self._sample.second, *self._sample.tensors.values()):
             if tensor is not None:
                 tensor.requires_grad_()  # so that a cut in the graph shows
         self._output, self._width = specimen.run(self._sample, formula, **settings)[0], math.prod(shape)
@@ -87,6 +90,8 @@ class _Trial:
 
     def has_output_of(self, formula: Formula) -> bool:
         rows, gate, tensors = self._sample
+        if formula.second == "residual":
+            rows, gate = rows + gate, None
         weight, bias = (self._flat(tensors.get(name)) for name in (formula.weight, formula.bias))
         options = {name: getattr(formula, name) for name in _OPTIONS if getattr(formula, name) is not None}
         truth = truths(self._flat(rows), weight, bias, formula.eps, gate=self._flat(gate), **options)["output"]
@@ -99,16 +104,17 @@ def _match(specimen: Specimen, known: Formula, rank: int) -> Formula:
     # A run on tensors without memory dismisses most modules before anything of their size is allocated.
     ones = torch.ones((), dtype=torch.float32).expand(shape)
     rows = ones.expand(*[2] * (rank - len(shape)), *shape)
-    _, record = specimen.run(Sample(rows, rows, dict.fromkeys(specimen.tensor_names, ones)), known)
+    second = rows if known.second else None
+    _, record = specimen.run(Sample(rows, second, dict.fromkeys(specimen.tensor_names, ones)), known)
     if make_a_norm(record.ops):
         if not known.channels_first and known.group_size is None:
             known = replace(known, group_size=_group_size(shape, record))
-        candidates = list(_candidates(specimen, known, record.constants))
+        candidates = list(_candidates(specimen, known, record))
         for formula in filter(_Trial(specimen, candidates[0], rank, shape).has_output_of, candidates):
             return formula
     over = f" over its parameters' shape, {shape}, or their last dimension" if len(shape) > 1 else ""
-    gated = " that its second argument gates" if specimen.takes_gate else ""
-    raise NotConvertible(f"it does not compute a LayerNorm or RMSNorm{over}{gated}")
+    second = ", with its second argument as a gate or a residual" if known.second else ""
+    raise NotConvertible(f"it does not compute a LayerNorm or RMSNorm{over}{second}")
 
 
 def _confirm(specimen: Specimen, formula: Formula, ranks: Iterable[int], **settings: Any) -> None:
@@ -130,19 +136,31 @@ def _eps_attribute(specimen: Specimen, formula: Formula) -> str | None:
     return None
 
 
-def _guesses(specimen: Specimen, shape: tuple[int, ...] | None, errors: list[NotConvertible]) -> Iterator[Formula]:
-    """Where the rows may lie, with the ranks of input to try. `errors` tells why the guesses so far have failed."""
+def _places(specimen: Specimen, known: Formula, errors: list[NotConvertible]) -> Iterator[Formula]:
+    """Where the rows may lie, with the ranks of input to try."""
+    shape, first_error = known.shape, len(errors)
     row_dims = 1 if shape is None else len(shape)
-    last = Formula(shape, shape, ranks=tuple(dims + row_dims for dims in LEADING_SHAPES))
+    last = replace(known, ranks=tuple(dims + row_dims for dims in LEADING_SHAPES))
     yield last
-    if not specimen.takes_gate and (shape is None or max(shape) == math.prod(shape)):
+    if not known.second and (shape is None or max(shape) == math.prod(shape)):
         yield Formula(shape and (max(shape),), specimen.parameter_shape, ranks=(4, 3, 5, 2), channels_first=True)
     # A forward that only raised may take fewer ranks, or only widths that its groups divide.
-    if row_dims == 1 and all(isinstance(error, WrongInput) for error in errors):
+    if row_dims == 1 and all(isinstance(error, WrongInput) for error in errors[first_error:]):
         yield replace(last, ranks=(3, 2))
         for size in sorted({value for value in specimen.settings.values() if type(value) is int}):
             if shape is None and 2 <= size <= _MAX_WIDTH // max(_ANY_GROUP_COUNTS):
                 yield replace(last, group_size=size)
+
+
+def _guesses(specimen: Specimen, shape: tuple[int, ...] | None, errors: list[NotConvertible]) -> Iterator[Formula]:
+    """Each place for each role of the second argument. `errors` tells why the guesses so far have failed."""
+    plain = Formula(shape, shape)
+    if specimen.takes_second:
+        yield from _places(specimen, replace(plain, second="gate"), errors)
+        for returns_sum in (True, False):
+            yield from _places(specimen, replace(plain, second="residual", returns_sum=returns_sum), errors)
+    if all(name in specimen.defaults for name in specimen.arguments[1:]):
+        yield from _places(specimen, plain, errors)
 
 
 def _search(specimen: Specimen, shape: tuple[int, ...] | None) -> Formula:
@@ -177,9 +195,9 @@ def identify(specimen: Specimen) -> Formula:
         reason = str(error) + (hint if specimen.tensor_names and shape is None else "")
         raise (NotConvertible if make_a_norm(specimen.record.ops) else NotANorm)(reason) from None
     formula = replace(formula, eps_attribute=_eps_attribute(specimen, formula))
-    if specimen.takes_gate:
-        plain = replace(formula, activation=None)
+    if formula.second:
+        plain = replace(formula, second=None, activation=None)
         with contextlib.suppress(NotConvertible):
             _confirm(specimen, plain, formula.ranks)
-            return replace(formula, gate_is_optional=_eps_attribute(specimen, plain) == formula.eps_attribute)
+            return replace(formula, second_is_optional=_eps_attribute(specimen, plain) == formula.eps_attribute)
     return formula

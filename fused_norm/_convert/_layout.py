@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._recipe import Formula, Layout
 
-Norm = Callable[[Tensor, Tensor | None], Tensor]  # from the rows and the gate to a contiguous output
+Norm = Callable[[Tensor, Tensor | None], Tensor]  # from the rows and the second operand to a contiguous output
 
 _TRACES_CERTAINTY = torch.__version__ >= "2.9"  # an older torch.compile cannot follow statically_known_true
 _UNKNOWN_ORDER = "the compiler cannot tell the order of its input's strides"
@@ -49,36 +49,40 @@ def _memory_order(tensor: Tensor) -> list[int] | None:
     return order
 
 
+def is_in_order(tensor: Tensor) -> bool:
+    return is_known_contiguous(tensor) or _memory_order(tensor) == list(range(tensor.dim()))
+
+
 def _is_broadcast(tensor: Tensor) -> bool:
     return any(is_certain(tensor.stride(dim) == 0) and is_certain(tensor.shape[dim] > 1) for dim in range(tensor.dim()))
 
 
-def leader(rows: Tensor, gate: Tensor | None, layout: Layout) -> Tensor:
+def leader(rows: Tensor, second: Tensor | None, layout: Layout) -> Tensor:
     """The tensor whose strides the output's follow. For a product, torch takes the left operand."""
-    return gate if gate is not None and layout.gate_sets_layout else rows
+    return second if second is not None and layout.second_sets_layout else rows
 
 
 def _in_order_of(
-    model: Tensor, norm: Norm, rows: Tensor, gate: Tensor | None, row_dims: int, has_heads: bool
+    model: Tensor, norm: Norm, rows: Tensor, second: Tensor | None, row_dims: int, has_heads: bool
 ) -> Tensor | str:
     order, dims = _memory_order(model), list(range(rows.dim()))
     if order is None:
         return _UNKNOWN_ORDER
-    if (order != dims or gate is not None) and _is_broadcast(model):
+    if (order != dims or second is not None) and _is_broadcast(model):
         return _BROADCAST
     if order == dims:
-        return norm(rows, gate)
+        return norm(rows, second)
     if order[-row_dims:] == dims[-row_dims:]:
-        output = norm(rows.permute(order), None if gate is None else gate.permute(order))
+        output = norm(rows.permute(order), None if second is None else second.permute(order))
     elif has_heads:
         return _SCATTERED_HEADS
     else:
-        output = norm(rows, gate).permute(order).contiguous()
+        output = norm(rows, second).permute(order).contiguous()
     return output.permute([order.index(dim) for dim in dims])
 
 
 def normalize(
-    norm: Norm, rows: Tensor, gate: Tensor | None, row_dims: int, formula: Formula, layout: Layout
+    norm: Norm, rows: Tensor, second: Tensor | None, row_dims: int, formula: Formula, layout: Layout
 ) -> Tensor | str:
     """Returns the module's output, or the reason to leave the call to its own forward.
 
@@ -88,9 +92,9 @@ def normalize(
         return _NOT_CHANNELS_LAST
     if layout.keeps_layout:
         has_heads = row_dims > 1 and formula.group_size is not None
-        output = _in_order_of(leader(rows, gate, layout), norm, rows, gate, row_dims, has_heads)
+        output = _in_order_of(leader(rows, second, layout), norm, rows, second, row_dims, has_heads)
     else:
-        output = norm(rows, gate)
+        output = norm(rows, second)
     if isinstance(output, str) or not formula.channels_first:
         return output
     return output.movedim(-1, 1).contiguous() if layout.contiguous_output else output.movedim(-1, 1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -13,10 +14,11 @@ from ._reads import Reads
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
-# The last is T5's, given an input wider than its weight: the normalized value is rounded to the output's dtype.
-Rounding = Literal["once", "before_weight", "to_output_before_weight"]
-_IN_ONE_KERNEL = ("once", "before_weight")
-# The dtypes of the input, the parameters and the gate, and then autocast's device type and dtype, if it is on.
+# The last two leave the weight to torch ops. T5, given an input wider than its weight, first rounds to the output's
+# dtype. A norm that uses F.normalize rounds a row of length 1, and then its product with the root of the width.
+Rounding = Literal["once", "before_weight", "to_output_before_weight", "at_unit_length"]
+IN_ONE_KERNEL: tuple[Rounding, ...] = ("once", "before_weight")
+# The dtypes of the input, the parameters and the second operand, and then the device type and dtype of any autocast.
 Mix = tuple[torch.dtype, torch.dtype, torch.dtype | None, str | None, torch.dtype | None]
 
 
@@ -43,9 +45,11 @@ class Formula:
     eps: float = 0.0
     eps_attribute: str | None = None  # from which each call reads it
     group_size: int | None = None  # with a `shape` of several dimensions, the last of them: a weight for each head
-    activation: str | None = None  # if forward's second argument is a gate
+    second: Literal["gate", "residual", None] = None  # what forward's second argument is
+    second_is_optional: bool = False  # whether None in its place gives the plain norm
+    activation: str | None = None  # of a gate
     gate_first: bool = False
-    gate_is_optional: bool = False  # whether a gate of None gives the plain norm
+    returns_sum: bool = False  # whether a call with a residual returns (output, sum)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Layout:
     """How the output's strides follow from the input's."""
 
     keeps_layout: bool  # whether a permuted input gives an output that is permuted alike
-    gate_sets_layout: bool  # whether that speaks of the gate, not of the input
+    second_sets_layout: bool  # whether that speaks of the second operand, not of the input
     contiguous_output: bool  # whether a channels-first norm ends by making its output contiguous
     needs_channels_last: bool = False  # whether it reads other layouts without a copy, as the kernels cannot
 
@@ -69,22 +73,22 @@ class Recipe:
     layout: Layout
     forms: dict[Mix, Form | str]  # or the reason to leave such calls to the module's own forward
     reads: Reads
-    arguments: tuple[str, ...]  # forward's names for the input and any gate
-    gate_defaults_to_none: bool
+    arguments: tuple[str, ...]  # the names of forward's positional arguments
+    defaults: dict[str, Any]  # at which the trials left all but the operands
     options: Options = Options()
 
     def form(self, mix: Mix) -> Form | str:
         form = self.forms.get(mix, "the kernels do not take such dtypes")
         if not isinstance(form, str):
-            narrows = self.options.autocast_output and form.rounding in _IN_ONE_KERNEL
+            narrows = self.options.autocast_output and form.rounding in IN_ONE_KERNEL
             return Form(mix[4], form.rounding) if narrows and mix[4] is not None else form
         for dtype in (mix[1], mix[0], mix[2]):
             if dtype is not None and dtype not in DTYPE_NAMES:
                 return f"the kernels do not take {dtype}"
-        gate = "" if mix[2] is None else f", {DTYPE_NAMES[mix[2]]} gate"
+        second = "" if mix[2] is None else f", {DTYPE_NAMES[mix[2]]} {self.formula.second}"
         parameters = f" and {DTYPE_NAMES[mix[1]]} parameters" if self.formula.weight or self.formula.bias else ""
         autocast = "" if mix[3] is None else f" under autocast to {mix[4]}"
-        return f"with {DTYPE_NAMES[mix[0]]} input{gate}{parameters}{autocast}, {form}"
+        return f"with {DTYPE_NAMES[mix[0]]} input{second}{parameters}{autocast}, {form}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recipe":
         return self
@@ -95,7 +99,7 @@ class Recipe:
 
 
 def compute(
-    norm: Callable[..., Tensor],
+    norm: Callable[..., Any],
     formula: Formula,
     form: Form,
     shape: tuple[int, ...],
@@ -103,20 +107,22 @@ def compute(
     bias: Tensor | None,
     eps: float,
     rows: Tensor,
-    gate: Tensor | None = None,
-) -> Tensor:
+    second: Tensor | None = None,
+) -> Any:
     """`norm` is one of the public functions, or in a trial its equal in torch ops."""
     out_dtype, rounding = form
-    if gate is not None:
-        norm = functools.partial(norm, gate=gate, activation=formula.activation, gate_first=formula.gate_first)
+    if second is not None and formula.second == "gate":
+        norm = functools.partial(norm, gate=second, activation=formula.activation, gate_first=formula.gate_first)
+    elif second is not None:
+        norm = functools.partial(norm, residual=second)
     if formula.group_size is not None and len(shape) == 1:
         norm = functools.partial(norm, group_size=formula.group_size)
     elif formula.group_size is not None:  # parameters that vary by head must have the input's rank
         index, shape = (None,) * (rows.dim() - len(shape)), shape[-1:]
         weight = None if weight is None else weight[index]
         bias = None if bias is None else bias[index]
-    if rounding in _IN_ONE_KERNEL:
-        return norm(
+    if rounding in IN_ONE_KERNEL:
+        output = norm(
             rows,
             normalized_shape=shape,
             weight=weight,
@@ -126,7 +132,13 @@ def compute(
             round_before_weight=rounding == "before_weight",
             out_dtype=out_dtype,
         )
-    output = norm(rows, normalized_shape=shape, weight=None, bias=None, eps=eps, out_dtype=out_dtype)
+        return output[0] if isinstance(output, tuple) and not formula.returns_sum else output
+    if rounding == "at_unit_length":
+        root = math.prod(shape) ** 0.5
+        shrink = rows.new_full(shape, 1 / root, dtype=torch.float32)
+        output = norm(rows, normalized_shape=shape, weight=shrink, bias=None, eps=eps, out_dtype=rows.dtype) * root
+    else:
+        output = norm(rows, normalized_shape=shape, weight=None, bias=None, eps=eps, out_dtype=out_dtype)
     if weight is not None:
         output = output * (weight + 1 if formula.zero_centered else weight)
     return output if bias is None else output + bias

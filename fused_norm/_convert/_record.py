@@ -25,6 +25,7 @@ class Record:
 
     ops: set[str] = field(default_factory=set)
     constants: set[float] = field(default_factory=set)  # that were given to ops
+    clamp_as_eps: float | None = None  # the eps that does the work of F.normalize's clamp
     reduced_widths: set[int] = field(default_factory=set)  # how many elements went into each result of a reduction
     queries: set[str] = field(default_factory=set)  # what it asked of a tensor, such as "dtype"
     attributes: set[str] = field(default_factory=set)  # that it looked for on the module, whether they exist or not

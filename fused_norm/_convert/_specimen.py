@@ -28,21 +28,33 @@ def _check_module(module: nn.Module, cls: Any) -> None:
     if parametrize.is_parametrized(module):
         raise NotANorm("it has a parametrization")
     if any(module.children()):
-        raise NotANorm("it has child modules")
+        raise NotANorm("it has child modules, so only the plain norms among them are converted, and nothing is fused")
     if not inspect.isfunction(cls.forward):
         raise NotANorm("its forward is not a Python method")
     if cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__:
         raise NotANorm("it has its own way of being pickled")
 
 
-def _check_arguments(arguments: list[inspect.Parameter]) -> None:
-    kinds = [argument.kind for argument in arguments]
-    if not kinds:
-        raise NotANorm("its forward takes no input")
-    if len(kinds) > 2 or {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} & set(kinds):
-        raise NotANorm("its forward takes more than an input and a gate")
-    if inspect.Parameter.KEYWORD_ONLY in kinds:
+def _positional_arguments(forward: Any) -> list[inspect.Parameter]:
+    """The trials pass an input and perhaps a second operand, and leave the rest at their defaults."""
+    arguments = list(inspect.signature(forward).parameters.values())[1:]
+    required = [argument.kind for argument in arguments if argument.default is argument.empty]
+    positional = [argument for argument in arguments if argument.kind <= argument.POSITIONAL_OR_KEYWORD]
+    if not positional:
+        raise NotANorm("its forward takes no input by name")
+    if inspect.Parameter.KEYWORD_ONLY in required:
         raise NotANorm("its forward takes an argument only by keyword")
+    if any(argument.default is argument.empty for argument in positional[2:]):
+        raise NotANorm("its forward needs more than an input and a gate or a residual")
+    return positional
+
+
+def _without_the_sum(output: Any, total: Tensor) -> Any:
+    given = output[1] if type(output) is tuple and len(output) == 2 else None
+    is_alike = type(given) is Tensor and (given.dtype, given.stride()) == (total.dtype, total.stride())
+    if not (is_alike and torch.equal(output[1], total)):
+        raise WrongInput("its forward does not return its output and the sum of its arguments")
+    return output[0]
 
 
 def _whole_shape(tensor: Tensor) -> tuple[int, ...] | None:
@@ -118,9 +130,10 @@ class Specimen:
     def __init__(self, module: nn.Module, cls: Any) -> None:
         _check_module(module, cls)
         self.cls, self.held = cls, _attributes(module, cls)
-        self.arguments = list(inspect.signature(cls.forward).parameters.values())[1:]
-        _check_arguments(self.arguments)
-        self.takes_gate = len(self.arguments) == 2  # the trials tell whether it really is one
+        arguments = _positional_arguments(cls.forward)
+        self.arguments = tuple(argument.name for argument in arguments)
+        self.defaults = {each.name: each.default for each in arguments if each.default is not each.empty}
+        self.takes_second = len(arguments) > 1 and self.defaults.get(self.arguments[1]) is None  # which may be a tensor
         names = _mentioned(cls)
         tensors = {name: value for name, value in self.held.items() if name in names and isinstance(value, Tensor)}
         _check_tensors(list(tensors.values()))
@@ -142,7 +155,7 @@ class Specimen:
         if formula.channels_first:
             rows = rows.movedim(-1, 1)
             values |= {name: tensor.reshape(self.parameter_shape or -1) for name, tensor in sample.tensors.items()}
-        arguments = (rows, sample.gate) if self.takes_gate else (rows,)
+        arguments = (rows, sample.second) if self.takes_second else (rows,)
         lists = {name: copy.copy(value) for name, value in self.settings.items() if isinstance(value, list)}
         instance = _stand_in(self.cls, self.settings | lists | values, self._methods, {*self.held}, record)
         calls = Calls(record, {*(formula.shape or ())} - {1})
@@ -157,6 +170,8 @@ class Specimen:
             self.record.ops |= record.ops
         if record.refusal or any(value != self.settings[name] for name, value in lists.items()):
             raise NotConvertible(record.refusal or _CHANGES_THE_MODULE)
+        if formula.returns_sum and sample.second is not None:
+            output = _without_the_sum(output, rows + sample.second)
         if type(output) is not Tensor or output.shape != rows.shape:
             raise WrongInput("its forward does not return one tensor of the input's shape")
         self.record.queries |= record.queries

@@ -37,8 +37,7 @@ def _new_recipe(specimen: Specimen) -> Recipe:
     if not tells_ranks_apart and len(formula.ranks) == len(_formula.LEADING_SHAPES):
         formula = replace(formula, ranks=())
     reads = _reads.collect(specimen.cls, specimen.held, specimen.record, operands)  # other dtypes may have read more
-    names = tuple(argument.name for argument in specimen.arguments)
-    return Recipe(formula, layout, forms, reads, names, gate_defaults_to_none=specimen.arguments[-1].default is None)
+    return Recipe(formula, layout, forms, reads, specimen.arguments, specimen.defaults)
 
 
 def recipe_of(module: nn.Module, specimen: Specimen) -> Recipe:

@@ -15,12 +15,14 @@ from .._core import torch_private
 from ._record import Record
 
 _WHOLE_NORMS = {"native_layer_norm", "fused_rms_norm"}
-_REDUCTIONS = {"mean", "sum", "var", "var_mean", "std", "std_mean", "linalg_vector_norm", "norm"}
-_ROOTS = {"rsqrt", "sqrt", "pow", "std", "std_mean", "linalg_vector_norm", "norm"}
+_LENGTHS = {"linalg_vector_norm", "norm"}
+_REDUCTIONS = {"mean", "sum", "var", "var_mean", "std", "std_mean", *_LENGTHS}
+_ROOTS = {"rsqrt", "sqrt", "pow", "std", "std_mean", *_LENGTHS}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "addcmul", "silu", "sigmoid"}
 _COPIES = {"to_copy", "clone", "copy", "detach", "alias", "lift_fresh", "ones", "ones_like", "zeros", "zeros_like"}
 _VIEWS = {"view", "unsafe_view", "reshape_alias", "expand", "permute", "transpose", "squeeze", "unsqueeze", "slice"}
 _ALLOWED = _WHOLE_NORMS | _REDUCTIONS | _ROOTS | _ARITHMETIC | _COPIES | _VIEWS | {"promote_types", "result_type"}
+_MAX_CLAMP = 1e-12  # F.normalize's default
 
 RANK_QUERIES = {"dim", "ndim", "ndimension", "shape", "size"}
 _SIZE_QUERIES = {"shape", "size", "numel", "nelement"}
@@ -127,6 +129,12 @@ class Ops(torch_private.DispatchMode):
         super().__init__()
         self._record, self._calls = record, calls
         self._protected = {tensor.untyped_storage().data_ptr() for tensor in protected}
+        self._lengths: Tensor | None = None
+
+    def _clamps_the_lengths(self, name: str, args: tuple) -> bool:
+        """As F.normalize does. An eps gives the same, except for a row whose length is near the clamp."""
+        is_floor = name in ("clamp", "clamp_min") and len(args) == 2 and isinstance(args[1], float)
+        return is_floor and args[0] is self._lengths and 0 < args[1] <= _MAX_CLAMP
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, record = kwargs or {}, self._record
@@ -134,7 +142,9 @@ class Ops(torch_private.DispatchMode):
             args = tuple(map(_widened, args))
         name = op.overloadpacket.__name__.strip("_")
         takes_a_part = name == "slice" and args[2:] != (0, sys.maxsize)  # which a short input might not show
-        if op.namespace != "aten" or name not in _ALLOWED or takes_a_part:
+        if self._clamps_the_lengths(name, args):
+            record.clamp_as_eps = args[1] ** 2 / min(record.reduced_widths)
+        elif op.namespace != "aten" or name not in _ALLOWED or takes_a_part:
             if op.namespace == "aten":
                 with self:  # in inference mode an op that is made of others arrives whole
                     result = op.decompose(*args, **kwargs)
@@ -154,4 +164,6 @@ class Ops(torch_private.DispatchMode):
         if name in _REDUCTIONS or name in _WHOLE_NORMS:
             statistic = result[-1] if isinstance(result, tuple) else result
             record.reduced_widths.add(args[0].numel() // max(statistic.numel(), 1))
+        if name in _LENGTHS:
+            self._lengths = result
         return result

@@ -25,13 +25,16 @@ def _describe(module: Any, subtract_mean: bool) -> tuple[Any, Any, bool]:
     if not subtract_mean and type(module).__name__ == "LlamaRMSNorm":  # ColossalAI takes it even with a patched forward
         return module.weight.shape, module.variance_epsilon, False
     # Attributes cannot tell Gemma's norm from Olmo's, so run it.
-    formula = _trials.isolated(_formula.identify, _converted.specimen_of(module))
+    specimen = _converted.specimen_of(module)
+    formula = _trials.isolated(_formula.identify, specimen)
     if formula.subtract_mean != subtract_mean:
         raise NotConvertible("it computes the other norm")
     if formula.channels_first:
         raise NotConvertible("it normalizes dimension 1, not the last")
     if formula.activation or formula.group_size:
         raise NotConvertible("it takes a gate, or normalizes groups of channels")
+    if len(specimen.arguments) > 1:
+        raise NotConvertible("it takes more than an input")
     held = {name for name, _ in module.named_parameters()}
     if any(
         name and (name != role or name not in held)

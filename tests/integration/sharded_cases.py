@@ -100,7 +100,7 @@ def fsdp(backend):
     output = gated(by_rows, gate)
     assert output.placements == expected.placements and backend.calls == before + 1
     assert_near([output.full_tensor()], [expected.full_tensor()])
-    with pytest.warns(RuntimeWarning, match="its gate is sharded"):
+    with pytest.warns(RuntimeWarning, match="its gate or residual is sharded"):
         gated(by_rows, x)
 
 

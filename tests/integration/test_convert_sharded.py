@@ -99,7 +99,7 @@ TENSOR_PARALLEL = {
     "plain_gate": ((WHOLE, PLAIN, WHOLE), "not all DTensors"),
     "plain_rows": ((PLAIN, PLAIN, WHOLE), "not all DTensors"),
     "width": ((2, 2, 0), "sharded along the dimensions that it normalizes"),
-    "other_gate": ((1, 0, WHOLE), "its gate is sharded"),
+    "other_gate": ((1, 0, WHOLE), "its gate or residual is sharded"),
     "sharded_weight": ((WHOLE, WHOLE, 0), "its parameters are sharded"),
 }
 
