@@ -25,9 +25,11 @@ from .modules import FastGatedRMSNorm, FastLayerNorm, FastLayerNormFN, FastRMSNo
 
 if _typing.TYPE_CHECKING:
     from . import compat
+    from ._compare import Comparison, compare
     from ._convert import convert, revert
 
 __all__ = [
+    "Comparison",
     "FastGatedRMSNorm",
     "FastLayerNorm",
     "FastLayerNormFN",
@@ -38,6 +40,7 @@ __all__ = [
     "add_layer_norm_",
     "add_rms_norm",
     "add_rms_norm_",
+    "compare",
     "compat",
     "convert",
     "gated_layer_norm",
@@ -55,12 +58,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """Loads `compat`, and `convert` with its companions, on first use."""
+    """Loads `compat`, `convert` and `compare` on first use."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "compat":
         return _importlib.import_module(".compat", __name__)
-    return getattr(_importlib.import_module("._convert", __name__), name)
+    home = "._convert" if name in ("convert", "revert") else "._compare"
+    return getattr(_importlib.import_module(home, __name__), name)
 
 
 def __dir__() -> list[str]:

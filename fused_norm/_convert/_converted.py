@@ -25,6 +25,8 @@ from ._specimen import Specimen
 
 _NO_RECIPE = "it was constructed after `convert`, or failed the trials when it was unpickled"
 
+Snapshot = list[tuple[nn.Module, type, dict[str, Any]]]
+
 _members_as_made: dict[type, dict[str, Any]] = {}
 _reasons_given: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
@@ -157,6 +159,24 @@ def revert_module(module: Any) -> None:
         vars(module).pop("_fused_norm_recipe", None)
     elif hasattr(cls, "_fused_norm_recipe"):
         vars(module)["_fused_norm_recipe"] = None
+
+
+def _marks(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name.startswith("_fused_norm_")}
+
+
+def snapshot(model: nn.Module) -> Snapshot:
+    """All that `convert` and `revert` change, in norms and blocks."""
+    return [(module, type(module), _marks(module)) for module in model.modules()]
+
+
+def restore(snapshot: Snapshot) -> None:
+    for module, cls, marks in snapshot:
+        if marks or _marks(module):  # a lazy module changes its own class
+            _change_class(module, cls)
+        for name in _marks(module):
+            del vars(module)[name]
+        vars(module).update(marks)
 
 
 def _new_recipe(module: nn.Module, specimen: Specimen, refusals: dict[tuple, NotConvertible]) -> Recipe:
