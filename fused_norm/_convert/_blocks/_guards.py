@@ -27,12 +27,12 @@ def is_plain_tensor(value: Any, like: Tensor) -> bool:
 
 
 def are_angles(angles: Any, like: Tensor, *shapes: tuple[int, ...]) -> bool:
-    """Whether it is a pair of a cosine and a sine, with one of the `shapes`."""
+    """Whether it is a pair of a cosine and a sine, with one of the `shapes`, that needs no gradient."""
     if not (isinstance(angles, (tuple, list)) and len(angles) == 2 and all(is_plain_tensor(t, like) for t in angles)):
         return False
     cos, sin = angles
     is_alike = cos.shape == sin.shape and cos.dtype == sin.dtype and cos.is_floating_point()
-    return is_alike and cos.shape in shapes and cos.shape[-1] % 2 == 0
+    return is_alike and cos.shape in shapes and cos.shape[-1] % 2 == 0 and not (cos.requires_grad or sin.requires_grad)
 
 
 def is_activation(value: Any, like: Tensor, *shapes: tuple[int | None, ...]) -> bool:
@@ -77,7 +77,8 @@ def _has_plain_operands(norm: nn.Module, like: Tensor) -> bool:
 
 def _is_intercepted(module: nn.Module) -> bool:
     """Libraries hook a module by setting its `forward`, and leave the bound method there when they unhook it."""
-    return torch_private.has_hooks(module) or module.forward != type(module).forward.__get__(module)
+    is_replaced = module.forward != type(module).forward.__get__(module)
+    return is_replaced or torch_private.has_hooks(module) or torch_private.is_compiled(module)
 
 
 @functools.cache

@@ -18,10 +18,12 @@ from .. import _converted
 from . import _guards, _trial
 from ._family import Arguments, Family, family_of
 
+_OWN_FORWARD = "its class has a forward of its own"
+
 
 @dataclass
 class _Seen:
-    reasons: set[str] = field(default_factory=set)  # that a warning has given
+    reasons: set[str | None] = field(default_factory=set)  # that a warning has given
     has_twin_angles: bool | None = None
 
 
@@ -41,23 +43,23 @@ def _unpaired_angles(family: Family, arguments: Arguments, seen: _Seen) -> str |
 def _call(block: nn.Module, original: Any, family: Family, args: tuple, kwargs: Arguments) -> Any:
     seen = _seen.get(block) or _seen.setdefault(block, _Seen())
     arguments = _guards.named_arguments(family, args, kwargs)
-    if arguments is None:
-        reason = "it was given an argument that fused_norm does not know"
-    elif original.forward is not family.cls.forward:
-        reason = "its class has been given another forward"
-    elif not (
-        reason := _guards.unfit_parts(block, family)  # type: ignore[assignment]
-        or _guards.unfit_call(block, family, arguments)
-        or _trial.failure(family)
-        or _unpaired_angles(family, arguments, seen)
-    ):
-        return family.forward(block, **arguments)
-    output = original.forward(block, *args, **kwargs)
-    if reason not in seen.reasons and not _converted._is_only_traced(output[-1] if type(output) is tuple else output):
+    reason: str | None = "it was given an argument that fused_norm does not know"
+    if original.forward is not family.cls.forward:
+        reason = _OWN_FORWARD
+    elif arguments is not None:
+        reason = (
+            _trial.failure(family)
+            or _guards.unfit_parts(block, family)
+            or _guards.unfit_call(block, family, arguments)
+            or _unpaired_angles(family, arguments, seen)
+        )
+        if reason is None:
+            return family.forward(block, **arguments)
+    if reason not in seen.reasons and not _converted._is_only_traced(args[0] if args else kwargs.get("hidden_states")):
         seen.reasons.add(reason)
         message = f"A converted {type(block).__name__} is running its own forward, not the fused one: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return output
+    return original.forward(block, *args, **kwargs)
 
 
 def _register_with_diffusers(original: type, subclass: type) -> None:
@@ -113,7 +115,7 @@ def obstacle(block: Any, family: Family) -> str | None:
     """Why our forward would never be called, or would take the place of another than the library's."""
     original, ours = getattr(block, "_fused_norm_block_origin", (type(block), type(block).forward))
     if type(block).forward is not ours or original.forward is not family.cls.forward:
-        return "its class has a forward of its own"
+        return _OWN_FORWARD
     if original.__reduce__ is not object.__reduce__ or original.__reduce_ex__ is not object.__reduce_ex__:
         return "it has its own way of being pickled"
     return (
@@ -129,7 +131,9 @@ def take(block: nn.Module) -> None:
 
 
 def give_back(module: nn.Module) -> None:
-    """Under a class that came later, such as FSDP's, our subclass stays and passes every call on."""
+    """If our subclass has been patched or subclassed since, as by `fully_shard`, it stays and passes every call on."""
     vars(module).pop("_fused_norm_block", None)
-    if (origin := vars(type(module)).get("_fused_norm_block_origin")) is not None:
+    members = _converted._members(type(module))
+    origin = members.pop("_fused_norm_block_origin", None)
+    if origin is not None and members == {"forward": origin[1]}:
         _converted._change_class(module, origin[0])

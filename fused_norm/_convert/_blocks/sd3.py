@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._family import Arguments, BareNorm, Draw, Family, Trials
 from ._fusions import add_and_norm, add_gated, modulate
-from ._guards import is_activation
+from ._guards import is_activation, part_of
 
 
 def modulation(ada_ln: Any, temb: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -58,11 +58,12 @@ def _forward(
 
 
 def _parts(block: Any) -> dict[str, type]:
-    parts: dict[str, type] = {"norm1": SD35AdaLayerNormZeroX if block.use_dual_attention else AdaLayerNormZero}
-    parts["norm1_context"] = AdaLayerNormContinuous if block.context_pre_only else AdaLayerNormZero
+    is_dual, is_last = part_of(block, "use_dual_attention"), part_of(block, "context_pre_only")
+    parts: dict[str, type] = {"norm1": SD35AdaLayerNormZeroX if is_dual else AdaLayerNormZero}
+    parts["norm1_context"] = AdaLayerNormContinuous if is_last else AdaLayerNormZero
     parts |= dict.fromkeys(["norm1.emb", "norm1_context.emb"], type(None))
     parts |= dict.fromkeys(["norm1.norm", "norm1_context.norm", "norm2"], BareNorm)
-    return parts if block.context_pre_only else parts | {"norm2_context": BareNorm}
+    return parts if is_last else parts | {"norm2_context": BareNorm}
 
 
 def block(cls: Any) -> Family:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ._family import Arguments, BareNorm, Draw, Family, Norm, Trials
 from ._fusions import add_and_norm, add_gated, modulate, norm_and_rotate
-from ._guards import are_angles, is_activation
+from ._guards import are_angles, is_activation, part_of
 
 
 def _attend(attn: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -41,7 +41,8 @@ def _forward(
 
 
 def _parts(block: Any) -> dict[str, type]:
-    norms = {"norm1": BareNorm, "norm2": nn.Identity if type(block.norm2) is nn.Identity else Norm, "norm3": BareNorm}
+    second = nn.Identity if type(part_of(block, "norm2")) is nn.Identity else Norm
+    norms = {"norm1": BareNorm, "norm2": second, "norm3": BareNorm}
     attention = {"attn1": library.WanAttention, "attn1.processor": library.WanAttnProcessor}
     return {**norms, **attention, "attn1.add_k_proj": type(None), "attn1.norm_q": Norm, "attn1.norm_k": Norm}
 
