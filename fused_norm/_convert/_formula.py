@@ -90,7 +90,7 @@ class _Trial:
 
     def has_output_of(self, formula: Formula) -> bool:
         rows, gate, tensors = self._sample
-        if formula.second == "residual":
+        if gate is not None and formula.second == "residual":
             rows, gate = rows + gate, None
         weight, bias = (self._flat(tensors.get(name)) for name in (formula.weight, formula.bias))
         options = {name: getattr(formula, name) for name in _OPTIONS if getattr(formula, name) is not None}
@@ -113,8 +113,8 @@ def _match(specimen: Specimen, known: Formula, rank: int) -> Formula:
         for formula in filter(_Trial(specimen, candidates[0], rank, shape).has_output_of, candidates):
             return formula
     over = f" over its parameters' shape, {shape}, or their last dimension" if len(shape) > 1 else ""
-    second = ", with its second argument as a gate or a residual" if known.second else ""
-    raise NotConvertible(f"it does not compute a LayerNorm or RMSNorm{over}{second}")
+    role = ", with its second argument as a gate or a residual" if known.second else ""
+    raise NotConvertible(f"it does not compute a LayerNorm or RMSNorm{over}{role}")
 
 
 def _confirm(specimen: Specimen, formula: Formula, ranks: Iterable[int], **settings: Any) -> None:
