@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from backends import running_on
+from test_docs import ROOT, samples
 
 from fused_norm.compat.megatron import FusedNorm
 
@@ -90,6 +91,23 @@ def test_gpt_trains_as_with_the_norms_of_torch(normalization, options):
         expected = baseline.get_submodule(name).weight - int(options)
         assert norm.weight.ne(1 - options).any()
         torch.testing.assert_close(norm.weight, expected, rtol=0, atol=1e-6)
+
+
+def test_the_manual_s_recipe_replaces_every_norm(monkeypatch):
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.transformer import TransformerConfig, transformer_block
+
+    monkeypatch.setattr(transformer_block, "LayerNormImpl", transformer_block.LayerNormImpl)  # which the recipe sets
+    (recipe,) = (code for code in samples(ROOT / "docs" / "migration.md") if "get_gpt_layer_local_spec" in code)
+    exec(recipe, names := {})
+    config = TransformerConfig(
+        num_layers=1, hidden_size=WIDTH, num_attention_heads=2, normalization="RMSNorm", use_cpu_initialization=True
+    )
+    model = GPTModel(config, names["spec"], VOCABULARY, LENGTH)
+    norms = {name.rpartition(".")[2]: module for name, module in model.named_modules() if name.endswith("layernorm")}
+    del norms["pre_cross_attn_layernorm"]  # an identity in GPT
+    assert norms.keys() == {f"{place}_layernorm" for place in ("input", "q", "k", "pre_mlp", "final")}
+    assert all(isinstance(norm, FusedNorm) for norm in norms.values())
 
 
 def test_rms_norm_takes_sequence_parallelism_which_the_fallback_refuses():
