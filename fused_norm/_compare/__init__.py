@@ -25,7 +25,7 @@ class _Run(NamedTuple):
 def _synchronize() -> list[int]:
     """Waits for the GPUs that this process uses, and returns them. Offloading hides them from the model's devices."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    gpus = [gpu for gpu in range(count) if torch.cuda.memory_reserved(gpu) > 0]
+    gpus = [gpu for gpu in range(count) if torch.cuda.max_memory_reserved(gpu) > 0]
     for gpu in gpus:
         torch.cuda.synchronize(gpu)
     return gpus

@@ -46,21 +46,23 @@ class _Values:
                     tensor.data.copy_(values)
 
 
-def _settings(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if is_plain(value) and "_fused_norm" not in name}
-
-
 class _Buffers:
     """Which tensors a module's buffers are. One that grows a cache notes its length, so that is put back with it."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._buffers, self._settings = module, dict(torch_private.buffers(module)), _settings(module)
+        self._module, self._buffers = module, dict(torch_private.buffers(module))
+        self._names = {*vars(module), *self._buffers}
+        self._settings = self._present_settings()
+
+    def _present_settings(self) -> dict[str, Any]:
+        held = vars(self._module).items()
+        return {name: value for name, value in held if is_plain(value) and not name.startswith("_fused_norm_")}
 
     def restore(self) -> None:
-        now = torch_private.buffers(self._module)
-        if len(now) == len(self._buffers) and all(now[name] is held for name, held in self._buffers.items()):
+        now = dict(torch_private.buffers(self._module))
+        if now.keys() == self._buffers.keys() and all(now[name] is held for name, held in self._buffers.items()):
             return
-        for name in {*now.keys()} - self._buffers.keys() | _settings(self._module).keys() - self._settings.keys():
+        for name in {*now, *self._present_settings()} - self._names:
             delattr(self._module, name)
         for name, value in (self._buffers | self._settings).items():
             setattr(self._module, name, value)

@@ -24,6 +24,7 @@ from ._record import ALREADY_FUSED, NotANorm, NotConvertible
 from ._specimen import Specimen
 
 _NO_RECIPE = "it was constructed after `convert`, or failed the trials when it was unpickled"
+_NO_OPTIONS = Options()
 
 Snapshot = list[tuple[nn.Module, type, dict[str, Any]]]
 
@@ -71,7 +72,7 @@ def _subclass(original: Any, own_forward: Callable[..., Any]) -> Any:
         recipe = getattr(self, "_fused_norm_recipe", None)  # a wrapper may still hold this forward after `revert`
         if recipe is None:
             return original.forward(self, *args, **kwargs)
-        options = Options() if isinstance(recipe, str) else recipe.options
+        options = _NO_OPTIONS if isinstance(recipe, str) else recipe.options
         is_compiled = torch.compiler.is_compiling() or torch_private.is_functional_tensor(args[0] if args else None)
         if is_compiled and not options.kernels_under_compile:
             output = original.forward(self, *args, **kwargs)  # which the compiler can fuse with its neighbours
@@ -193,10 +194,10 @@ def _new_recipe(module: nn.Module, specimen: Specimen, refusals: dict[tuple, Not
     return recipe
 
 
-def convert_module(module: Any, options: Options, refusals: dict[tuple, NotConvertible]) -> None:
+def convert_module(module: nn.Module, options: Options, refusals: dict[tuple, NotConvertible]) -> None:
     """Raises NotConvertible if it converts nothing. `refusals` spares equal modules a second trial that would fail."""
-    recipe = vars(module).get("_fused_norm_recipe")
-    if recipe is not None and type(module).forward is module._fused_norm_origin[1] and not recipe.reads.change(module):
+    recipe, origin = vars(module).get("_fused_norm_recipe"), getattr(type(module), "_fused_norm_origin", None)
+    if recipe and origin and type(module).forward is origin[1] and not recipe.reads.change(module):
         if recipe.options == options:
             raise NotConvertible(ALREADY_FUSED)
         return _set_recipe(module, recipe, options)

@@ -224,7 +224,7 @@ def test_only_the_gpus_in_use_are_waited_for_and_their_peaks_are_added(monkeypat
     cuda = types.SimpleNamespace(
         is_initialized=lambda: True,
         device_count=lambda: 3,
-        memory_reserved=lambda gpu: 0 if gpu == 1 else 1000,
+        max_memory_reserved=lambda gpu: 0 if gpu == 1 else 1000,
         memory_allocated=lambda gpu: 100,
         max_memory_allocated=peaks.get,
         reset_peak_memory_stats=lambda gpu: peaks.update({gpu: 100}),

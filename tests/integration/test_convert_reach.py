@@ -3,6 +3,8 @@
 import copy
 import functools
 import itertools
+import math
+import re
 
 import pytest
 import torch
@@ -163,33 +165,29 @@ def test_a_norm_by_unit_length_keeps_its_gradients_and_rounding(native):
 @pytest.mark.parametrize("size", [0, 1e-18, 1e-6])
 def test_rows_of_zeros_and_rows_far_from_the_clamp_agree(native, dtype, size):
     x = (image(native.device) * size).to(dtype)
-    tolerance = 1e-3 if dtype == torch.float32 else 2**-5  # the shortest rows are 600 times as long as the clamp
+    tolerance = 1e-5 if dtype == torch.float32 else 2**-6
     assert_near(*(step(norm, x) for norm in pair_of(VaeStyle, native.device, dtype)), tolerance)
     assert native.calls == 2
 
 
-def tiny_vae(name):
-    diffusers = pytest.importorskip("diffusers")
-    return getattr(diffusers, name)(base_dim=16, dim_mult=[1, 2], num_res_blocks=1, temperal_downsample=[True])
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def with_channels_last(model):
-    """As the manual has it."""
-    for module in model.modules():
-        if isinstance(module, nn.Conv3d):
-            module.to(memory_format=torch.channels_last_3d)
-    return model
+def convolutions(model):
+    return [module for module in model.modules() if isinstance(module, (nn.Conv2d, nn.Conv3d))]
 
 
 @pytest.mark.exhaustive
-@pytest.mark.filterwarnings("ignore:A converted")
 @pytest.mark.parametrize("name", ["AutoencoderKLWan", "AutoencoderKLQwenImage"])
 @torch.no_grad()
 def test_the_decoders_of_wan_and_qwen_image(native, name):
-    converted, original = converted_pair(with_channels_last(tiny_vae(name)).to(native.device))
+    cls = getattr(pytest.importorskip("diffusers"), name)
+    pair = converted_pair(cls(base_dim=16, dim_mult=[1, 2], num_res_blocks=1, temperal_downsample=[True]))
+    for convolution in convolutions(pair[0]):  # small ones on the CPU ignore their weight's memory format
+        convolution.register_forward_hook(lambda _, __, y: y.contiguous(memory_format=CHANNELS_LAST[y.dim()]))
     latents = torch.randn(1, 16, 2, 4, 4, device=native.device)
-    assert_near(*([vae.decode(latents).sample] for vae in (converted, original)), 1e-4)
-    print(native.calls, sum(type(module).__name__.endswith("norm") for module in converted.decoder.modules()))
+    assert_near(*([vae.to(native.device).decode(latents).sample] for vae in pair), 1e-4)
+    assert native.calls == 2 * sum(hasattr(module, "gamma") for module in pair[0].decoder.modules())
 
 
 class Traffic(TorchDispatchMode):
@@ -199,37 +197,39 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         results = op(*args, **(kwargs or {}))
-        if not (op.is_view or any(word in str(op) for word in ("conv", "attention", "empty", "_unsafe_view", "prim."))):
-            tensors = [leaf for leaf in tree_leaves((args, results)) if isinstance(leaf, torch.Tensor)]
-            for tensor in tensors:
-                unexpanded = (
-                    tensor.shape
-                    if 0 not in tensor.stride()
-                    else [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
-                )
-                self.moved += torch.Size(unexpanded).numel() * tensor.element_size()
+        if not (op.is_view or re.search(r"conv|attention|empty|new_full|_unsafe_view|prim\.", str(op))):
+            for tensor in filter(torch.is_tensor, tree_leaves((args, results))):
+                sizes = [size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
+                self.moved += math.prod(sizes) * tensor.element_size()
         return results
 
 
+def bytes_of_a_decode(vae):
+    """In all, and in the norms, for 9 frames of 480 by 832."""
+    traffic, marks = Traffic(), []
+    for norm in (module for module in vae.decoder.modules() if hasattr(module, "gamma")):
+        norm.register_forward_pre_hook(lambda *_: marks.append(-traffic.moved))
+        norm.register_forward_hook(lambda *_: marks.append(traffic.moved))
+    with FakeTensorMode(allow_non_fake_inputs=True), traffic:
+        vae.decode(torch.empty(1, 16, 3, 60, 104, dtype=vae.dtype))
+    return traffic.moved, sum(marks)
+
+
 @pytest.mark.exhaustive
-@pytest.mark.filterwarnings("ignore:A converted")
-@pytest.mark.parametrize(("dtype", "bar"), [(torch.float32, 0.7), (torch.bfloat16, 0.7)])
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it was counted with the fake convolutions of 2.13")
+@pytest.mark.parametrize(("dtype", "norms_bar"), [(torch.float32, 0.23), (torch.bfloat16, 0.34)], ids=str)
 @torch.no_grad()
-def test_the_bytes_of_wan_s_decoder(dtype, bar):
+def test_the_bytes_of_wan_s_decoder(dtype, norms_bar):
     with torch.device("meta"):
         vae = pytest.importorskip("diffusers").AutoencoderKLWan()
-    vae = with_channels_last(nn.Module.to(vae, dtype)).to_empty(device="cpu")
-
-    def moved():
-        with FakeTensorMode(allow_non_fake_inputs=True), Traffic() as traffic:
-            vae.decode(torch.empty(1, 16, 3, 60, 104, dtype=dtype))  # 9 frames of 480 by 832
-        return traffic.moved
-
-    before = moved()
+    nn.Module.to(vae, dtype).to_empty(device="cpu")
+    for convolution in convolutions(vae):
+        convolution.to(memory_format=CHANNELS_LAST[convolution.weight.dim()])
+    before = bytes_of_a_decode(vae)
     assert not fused_norm.convert(vae).skipped
-    after = moved()
-    print(f"{dtype}: {before / 1e9:.1f} GB, and {after / 1e9:.1f} GB converted")
-    assert after < bar * before
+    after = bytes_of_a_decode(vae)
+    print(f"{dtype}, GB in all and in the norms:", *(f"{count / 1e9:.0f}" for count in (*before, *after)))
+    assert after[0] < 0.67 * before[0] and after[1] < norms_bar * before[1]
 
 
 @pytest.mark.parametrize("hooks_first", [True, False])
