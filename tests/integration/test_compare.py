@@ -166,6 +166,16 @@ def test_bad_arguments_are_named_and_change_nothing():
         assert type(norm) is nn.LayerNorm
 
 
+def test_a_device_that_cannot_be_timed_is_refused():
+    class Elsewhere(nn.Parameter):
+        device = torch.device("mps")
+
+    norm = nn.LayerNorm(WIDTH)
+    norm.bias = Elsewhere(norm.bias.data)
+    with pytest.raises(ValueError, match="compare times the CPU and CUDA, but `bias` is on mps"):
+        fused_norm.compare(norm, pytest.fail)
+
+
 def timed(monkeypatch, original, converted):
     """With steps that take these milliseconds in turn, by a clock of the test's own, after a slow warm-up."""
     norm, clock = nn.LayerNorm(WIDTH), types.SimpleNamespace(now=0.0)
