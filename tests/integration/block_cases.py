@@ -1,13 +1,29 @@
 """Whole small models of each family whose blocks `convert` knows."""
 
+import contextlib
 import copy
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 import fused_norm
+from fused_norm._core import devices
+
+
+@contextlib.contextmanager
+def fusions_launched():
+    launched, launch = [], devices.Kernels.launch
+
+    def recording(kernels, direction, tensors, *rest):
+        fusions = [name for name in ("cos", "multiplier", "addend") if tensors.get(name) is not None]
+        launched.extend(fusions if direction == "forward" else [])
+        return launch(kernels, direction, tensors, *rest)
+
+    with mock.patch.object(devices.Kernels, "launch", recording):
+        yield launched
 
 
 @dataclass
@@ -15,6 +31,7 @@ class Case:
     model: torch.nn.Module
     inputs: dict
     blocks: list  # the names that `convert` must take
+    fusions: int  # the launches in a forward that rotate, gate or add after the norm
 
     def run(self, model, **more):
         """The model's first output, for the inputs in its dtype."""
@@ -34,6 +51,13 @@ class Case:
         gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
         return {"output": output.detach()} | {name: grad for name, grad in gradients.items() if grad is not None}
 
+    def fused_results(self, model, passes=1, **more):
+        """Proves that every block ran our forward."""
+        with fusions_launched() as launched:
+            results = self.results(model, **more)
+        assert len(launched) == passes * self.fusions
+        return results
+
     def converted(self, model=None, **options):
         model = copy.deepcopy(self.model if model is None else model)
         report = fused_norm.convert(model, blocks=True, **options)
@@ -50,7 +74,7 @@ def flux():
     inputs = {"hidden_states": torch.randn(2, 12, 4), "encoder_hidden_states": torch.randn(2, 6, 24)}
     inputs |= {"pooled_projections": torch.randn(2, 8), "timestep": torch.tensor([0.25, 0.5])}
     inputs |= {"img_ids": torch.randint(9, (12, 3)).float(), "txt_ids": torch.randint(9, (6, 3)).float()}
-    return Case(model, inputs, [f"{stack}transformer_blocks.{i}" for stack in ("", "single_") for i in range(2)])
+    return Case(model, inputs, [f"{stack}transformer_blocks.{i}" for stack in ("", "single_") for i in range(2)], 16)
 
 
 def wan(per_token=False):
@@ -66,7 +90,7 @@ def wan(per_token=False):
     inputs["encoder_hidden_states"] = torch.randn(2, 512 if per_token else 6, 24)
     if per_token:
         inputs["encoder_hidden_states_image"] = torch.randn(2, 3, 8)
-    return Case(model, inputs, ["blocks.0", "blocks.1"])
+    return Case(model, inputs, ["blocks.0", "blocks.1"], 4 if per_token else 6)
 
 
 def sd3():
@@ -83,7 +107,7 @@ def sd3():
     model = diffusers.SD3Transformer2DModel(num_layers=3, dual_attention_layers=(0,), qk_norm="rms_norm", **sizes)
     inputs = {"hidden_states": torch.randn(2, 4, 8, 8), "encoder_hidden_states": torch.randn(2, 6, 24)}
     inputs |= {"pooled_projections": torch.randn(2, 8), "timestep": torch.tensor([25, 500])}
-    return Case(model, inputs, [f"transformer_blocks.{i}" for i in range(3)])
+    return Case(model, inputs, [f"transformer_blocks.{i}" for i in range(3)], 5)
 
 
 def language_model(kind, parts=(".self_attn",), **settings):
@@ -96,7 +120,7 @@ def language_model(kind, parts=(".self_attn",), **settings):
     mask[1, :2] = 0
     inputs = {"input_ids": torch.randint(3, 64, (2, 9)), "attention_mask": mask}
     blocks = [f"model.layers.{i}{part}" for i in range(2) for part in parts]
-    return Case(transformers.AutoModelForCausalLM.from_config(config), inputs, blocks)
+    return Case(transformers.AutoModelForCausalLM.from_config(config), inputs, blocks, 2 * len(blocks))
 
 
 _BUILDERS = {
@@ -140,3 +164,7 @@ def error(ours, theirs):
         float((ours[name].double() - value).norm() / value.double().norm().clamp(floor))
         for name, value in theirs.items()
     )
+
+
+def assert_match(ours, theirs):
+    assert error(ours, theirs) < 5e-5

@@ -3,6 +3,7 @@ import functools
 
 import pytest
 import torch
+from backends import running_on
 from stack_cases import Block
 
 
@@ -16,3 +17,9 @@ def _block():
 @pytest.fixture
 def block():
     return copy.deepcopy(_block())
+
+
+@pytest.fixture
+def on_the_cpu_kernels():
+    with running_on("cpu"):
+        yield

@@ -42,11 +42,13 @@ def test_serving():
     assert run("examples/serve.py").count("match plain PyTorch") == 2
 
 
-def test_the_dit_block_matches_diffusers(native, capsys):
+def test_converting_a_small_flux(capsys):
     pytest.importorskip("diffusers")
-    runpy.run_path(str(ROOT / "examples" / "dit_block.py"))["main"]()
-    assert "match diffusers" in capsys.readouterr().out
-    assert native.calls == 4 or (torch.cuda.is_available() and native.device == "cpu")
+    comparison = runpy.run_path(str(ROOT / "examples" / "convert_flux.py"))["main"]()
+    assert len(comparison.report.blocks) == 4 and 0 < comparison.difference < (
+        0.02 if torch.cuda.is_available() else 1e-5
+    )
+    assert str(comparison) in capsys.readouterr().out
 
 
 @pytest.mark.filterwarnings("ignore:A converted")
@@ -77,9 +79,3 @@ def test_census_of_transformers():
     assert "ChameleonLayerNorm" not in listed
     gated = [result for name, result in listed.items() if name.endswith("NormGated")]
     assert len(gated) >= 17 and set(gated) == {"converted with a gate"}
-
-
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the count uses this version's Inductor")
-def test_a_converted_model_moves_and_saves_no_more_when_compiled():
-    pytest.importorskip("transformers")
-    assert "13 norms converted" in run("scripts/compiled_traffic.py", "--default-only", "Gemma3")

@@ -15,6 +15,7 @@ from torch import nn
 
 from ..._core import torch_private
 from .. import _converted
+from .._trace import package_of
 from . import _guards, _trial
 from ._family import Arguments, Family, family_of
 
@@ -28,6 +29,13 @@ class _Seen:
 
 
 _seen: weakref.WeakKeyDictionary[nn.Module, _Seen] = weakref.WeakKeyDictionary()
+
+
+def _leads_to(forward: Any, target: Any) -> bool:
+    """transformers wraps the forward of each subclass of a layer, such as ours or FSDP's, to checkpoint it."""
+    while forward is not target and package_of(getattr(forward, "__globals__", {})) == "transformers":
+        forward = getattr(forward, "__wrapped__", None)
+    return forward is target
 
 
 def _unpaired_angles(family: Family, arguments: Arguments, seen: _Seen) -> str | None:
@@ -44,7 +52,7 @@ def _call(block: nn.Module, original: Any, family: Family, args: tuple, kwargs: 
     seen = _seen.get(block) or _seen.setdefault(block, _Seen())
     arguments = _guards.named_arguments(family, args, kwargs)
     reason: str | None = "it was given an argument that fused_norm does not know"
-    if original.forward is not family.cls.forward:
+    if not _leads_to(original.forward, family.cls.forward):
         reason = _OWN_FORWARD
     elif arguments is not None:
         reason = (
@@ -81,12 +89,11 @@ def _subclass(original: Any) -> Any:
 
     @functools.wraps(original.forward, updated=())
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (
-            torch.compiler.is_compiling()
-            or not getattr(self, "_fused_norm_block", False)
-            or torch_private.is_jit_tracing()
-        ):
+        if not isinstance(self, subclass):  # a wrapper still holds this forward after `revert`
             return original.forward(self, *args, **kwargs)
+        if torch.compiler.is_compiling() or torch_private.is_jit_tracing() or "_fused_norm_block" not in vars(self):
+            # The compiler cannot follow `original.forward` if the class is allowed in graphs, as diffusers' are.
+            return super(subclass, self).forward(*args, **kwargs)
         return _call(self, original, family, args, kwargs)
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
@@ -98,9 +105,9 @@ def _subclass(original: Any) -> Any:
     # torch.compile limits the graphs of each code object, so classes must not share one.
     forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
-    members = {"forward": forward, "__reduce_ex__": __reduce_ex__}
-    data = {"_fused_norm_block_origin": (original, forward)}
-    subclass = type(original)(original.__name__, (original,), {**names, **members, **data})
+    methods = {"forward": forward, "__reduce_ex__": __reduce_ex__}
+    subclass = type(original)(original.__name__, (original,), names | methods)
+    subclass._fused_norm_block_origin = (original, subclass.forward)
     if family.cls.__module__.startswith("diffusers."):
         _register_with_diffusers(original, subclass)
     return subclass
@@ -114,7 +121,7 @@ def blank(original: Any) -> nn.Module:
 def obstacle(block: Any, family: Family) -> str | None:
     """Why our forward would never be called, or would take the place of another than the library's."""
     original, ours = getattr(block, "_fused_norm_block_origin", (type(block), type(block).forward))
-    if type(block).forward is not ours or original.forward is not family.cls.forward:
+    if not (_leads_to(type(block).forward, ours) and _leads_to(original.forward, family.cls.forward)):
         return _OWN_FORWARD
     if original.__reduce__ is not object.__reduce__ or original.__reduce_ex__ is not object.__reduce_ex__:
         return "it has its own way of being pickled"

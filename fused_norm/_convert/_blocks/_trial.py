@@ -20,9 +20,12 @@ _outcomes: dict[tuple, str | None] = {}  # by the family and the functions that 
 
 
 def _leaves(value: Any) -> list[Any]:
+    """Each tuple and list shows as its type and length, before its items."""
     if isinstance(value, dict):
         value = sorted(value.items())
-    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, (tuple, list)) else [value]
+    if not isinstance(value, (tuple, list)):
+        return [value]
+    return [type(value), len(value), *(leaf for item in value for leaf in _leaves(item))]
 
 
 def _results(forward: Any, block: nn.Module, arguments: Arguments) -> list[Any]:

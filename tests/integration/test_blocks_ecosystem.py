@@ -1,0 +1,229 @@
+"""Converted blocks under what the libraries offer, applied before `convert` and after it."""
+
+import contextlib
+import copy
+import functools
+
+import pytest
+import torch
+from block_cases import DIFFUSION, FAMILIES, assert_match, build, fusions_launched
+from stack_cases import LOOPBACK
+from torch.utils.checkpoint import checkpoint
+
+import fused_norm
+
+pytestmark = [pytest.mark.filterwarnings("error:A converted"), pytest.mark.usefixtures("on_the_cpu_kernels")]
+in_both_orders = pytest.mark.parametrize("converts_first", [True, False], ids=["then", "before"])
+
+
+def families(*by_default, among=FAMILIES):
+    marked = [pytest.param(family, marks=[pytest.mark.exhaustive] * (family not in by_default)) for family in among]
+    return pytest.mark.parametrize("family", marked)
+
+
+def pair(case, prepare, converts_first=True):
+    """A converted model and an original one, which `prepare` has changed in place."""
+    models = [case.converted() if converts_first else copy.deepcopy(case.model), case.model]
+    for model in models:
+        torch.manual_seed(1)
+        prepare(model)
+    if not converts_first:
+        assert fused_norm.convert(models[0], blocks=True).blocks == case.blocks
+    return models
+
+
+@families("flux", "gemma3")
+@in_both_orders
+def test_lora(family, converts_first):
+    peft, case = pytest.importorskip("peft"), build(family)
+    targets = r".*\.(to_[qkv]|to_out\.0|add_._proj|norm1?\.linear|proj_out|[qkvo]_proj)"
+    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    converted, original = pair(case, functools.partial(peft.inject_adapter_in_model, config), converts_first)
+    ours = case.fused_results(converted)
+    assert sum("lora" in name for name in ours) >= 16
+    assert_match(ours, case.results(original))
+
+
+@families("flux", "gemma3")
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing(family, use_reentrant):
+    case = build(family)
+    expected, converted = case.results(case.model), case.converted()
+    if family in DIFFUSION:
+        converted.enable_gradient_checkpointing(functools.partial(checkpoint, use_reentrant=use_reentrant))
+    else:
+        converted.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    with torch.utils.checkpoint.set_checkpoint_early_stop(False):
+        assert_match(case.fused_results(converted, passes=2), expected)
+
+
+@torch.no_grad()
+def output_and_fusions(case, model):
+    with fusions_launched() as launched:
+        return {"output": case.run(model)}, len(launched)
+
+
+@families("flux", "qwen3")
+@in_both_orders
+def test_accelerate_offloading_each_block(family, converts_first):
+    hooks, case = pytest.importorskip("accelerate.hooks"), build(family)
+
+    def offload(model):
+        for name in case.blocks:
+            if name.rpartition(".")[0] not in case.blocks:
+                block = model.get_submodule(name)
+                hooks.add_hook_to_module(block, hooks.AlignDevicesHook("cpu", offload=True, place_submodules=True))
+                assert all(parameter.is_meta for parameter in block.parameters())
+
+    expected, _ = output_and_fusions(case, case.model)
+    ours, fusions = output_and_fusions(case, pair(case, offload, converts_first)[0])
+    assert_match(ours, expected)
+    assert fusions == case.fusions
+
+
+@families("qwen3", among=["flux", "wan", "qwen3", "gemma3"])
+@in_both_orders
+def test_accelerate_offloading_each_leaf(family, converts_first):
+    """A norm's weight arrives only when the norm is called. Without the hooks, the blocks are fused again."""
+    accelerate, case = pytest.importorskip("accelerate"), build(family)
+    expected, _ = output_and_fusions(case, case.model)
+    converted, _ = pair(case, functools.partial(accelerate.cpu_offload, execution_device="cpu"), converts_first)
+    with pytest.warns(RuntimeWarning, match="has a hook"):
+        assert_match(output_and_fusions(case, converted)[0], expected)
+    accelerate.hooks.remove_hook_from_submodules(converted)
+    ours, fusions = output_and_fusions(case, converted)
+    assert_match(ours, expected)
+    assert fusions == case.fusions
+
+
+@families("flux", among=DIFFUSION)
+@in_both_orders
+def test_group_offloading(family, converts_first, tmp_path_factory):
+    case = build(family)
+
+    def offload(model):
+        folder = str(tmp_path_factory.mktemp("offloaded"))
+        model.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1, offload_to_disk_path=folder)
+
+    expected, _ = output_and_fusions(case, case.model)
+    ours, fusions = output_and_fusions(case, pair(case, offload, converts_first)[0])
+    assert_match(ours, expected)
+    assert fusions == case.fusions
+
+
+@families("flux", among=["flux", "wan"])
+@in_both_orders
+def test_the_first_block_cache(family, converts_first):
+    case = build(family)
+    from diffusers import FirstBlockCacheConfig
+
+    converted, original = pair(case, lambda model: model.enable_cache(FirstBlockCacheConfig(1.0)), converts_first)
+    counts = []
+    for _ in range(2):
+        with converted.cache_context("cond"), original.cache_context("cond"):
+            (ours, fusions), (theirs, _) = output_and_fusions(case, converted), output_and_fusions(case, original)
+        assert_match(ours, theirs)
+        counts.append(fusions)
+        case.inputs["hidden_states"] += 0.01
+    assert counts == [case.fusions, 6 if family == "flux" else 3]  # the second step runs only the first block
+    converted.disable_cache()
+    assert output_and_fusions(case, converted)[1] == case.fusions
+    fused_norm.revert(converted)
+    assert output_and_fusions(case, converted)[1] == 0
+
+
+@in_both_orders
+def test_a_cache_of_attention_outputs(converts_first):
+    case = build("flux")
+    from diffusers import PyramidAttentionBroadcastConfig
+
+    config = PyramidAttentionBroadcastConfig(
+        spatial_attention_block_skip_range=2, current_timestep_callback=lambda: 500
+    )
+    converted, original = pair(case, lambda model: model.enable_cache(config), converts_first)
+    with pytest.warns(RuntimeWarning, match="`attn` has a hook"):
+        for _ in range(2):
+            with converted.cache_context("cond"), original.cache_context("cond"):
+                assert_match(output_and_fusions(case, converted)[0], output_and_fusions(case, original)[0])
+            case.inputs["hidden_states"] += 0.5
+
+
+@pytest.mark.parametrize(
+    ("family", "stack", "skips", "fusions"),
+    [
+        ("wan", "blocks", {}, 3),
+        ("flux", "transformer_blocks", {"skip_attention": False}, 16),
+        ("flux", "transformer_blocks", {"skip_attention": False, "skip_attention_scores": True, "skip_ff": False}, 10),
+    ],
+)
+@in_both_orders
+def test_layer_skipping(family, stack, skips, fusions, converts_first):
+    case = build(family)
+    from diffusers.hooks import LayerSkipConfig, apply_layer_skip
+
+    def skip(model):
+        for module in model.modules():  # diffusers asks Flux's attention for this, which it lacks
+            if type(module).__name__ == "FluxAttention":
+                module.is_cross_attention = False
+        apply_layer_skip(model, LayerSkipConfig([1], stack, **skips))
+
+    unskipped = output_and_fusions(case, case.model)[0]
+    with pytest.warns(match="has a hook") if "skip_attention_scores" in skips else contextlib.nullcontext():
+        (ours, launched), (theirs, _) = (output_and_fusions(case, model) for model in pair(case, skip, converts_first))
+    assert_match(ours, theirs)
+    assert launched == fusions and not torch.allclose(theirs["output"], unskipped["output"])
+
+
+@pytest.fixture
+def mesh(tmp_path, monkeypatch):
+    distributed = torch.distributed
+    if not distributed.is_available() or torch.__version__ < "2.6":
+        pytest.skip("needs FSDP on the CPU")
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    distributed.init_process_group(
+        "gloo", store=distributed.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1
+    )
+    yield distributed.device_mesh.init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()
+
+
+def whole(results):
+    return {name: value.full_tensor() if hasattr(value, "placements") else value for name, value in results.items()}
+
+
+@families("gemma3")
+@in_both_orders
+def test_fsdp2(family, converts_first, mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    def shard(model):
+        for name in [*reversed(case.blocks), ""]:
+            fully_shard(model.get_submodule(name), mesh=mesh)
+
+    case = build(family)
+    expected = case.results(case.model)
+    converted, _ = pair(case, shard, converts_first)
+    assert_match(whole(case.fused_results(converted)), expected)
+    fused_norm.revert(converted)
+    with fusions_launched() as launched:
+        assert_match(whole(case.results(converted)), expected)
+    assert not launched
+
+
+@pytest.mark.parametrize("shards_the_norm", [False, True])
+def test_tensor_parallel_projections(shards_the_norm, mesh):
+    from torch.distributed.tensor import parallel
+
+    case = build("qwen3")
+    expected, converted = case.results(case.model), case.converted()
+    plan = {f"{name}_proj": parallel.ColwiseParallel() for name in "qkv"} | {"o_proj": parallel.RowwiseParallel()}
+    if shards_the_norm:
+        plan["q_norm"] = parallel.SequenceParallel(sequence_dim=2, use_local_output=True)
+    for name in case.blocks:
+        parallel.parallelize_module(converted.get_submodule(name), mesh, plan)
+    if shards_the_norm:
+        with pytest.warns(RuntimeWarning, match="`q_norm` has a hook"):
+            assert_match(whole(case.results(converted)), expected)
+    else:
+        assert_match(whole(case.fused_results(converted)), expected)
