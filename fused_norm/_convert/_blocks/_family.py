@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import inspect
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
@@ -44,10 +43,6 @@ class Family:
     trials: Callable[[Draw], Trials]
     # The pairs of angles that must be equal, since the library stores each angle twice and the kernels read it once.
     twins: Callable[[Arguments], list[tuple[Tensor, Tensor]]] = lambda arguments: []
-
-    @functools.cached_property
-    def our_parameters(self) -> dict[str, inspect.Parameter]:
-        return dict(list(inspect.signature(self.forward).parameters.items())[1:])
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._core import torch_private
 from ..._core.arguments import is_number
 from .. import _call
-from .._recipe import DTYPE_NAMES, Recipe
+from .._recipe import DTYPE_NAMES, Formula, Recipe
 from ._family import Arguments, BareNorm, Family, Norm
 from ._fusions import formula_of, operands
 
@@ -43,13 +43,18 @@ def is_activation(value: Any, like: Tensor, *shapes: tuple[int | None, ...]) -> 
     return any(all(size is None or size == found for size, found in sizes) for sizes in candidates)
 
 
+@functools.cache
+def _is_plain(formula: Formula) -> bool:
+    """Whether it is a norm of the last dimension, and has nothing that the fusions do not read."""
+    read = ("shape", "parameter_shape", "subtract_mean", "zero_centered", "weight", "bias", "eps", "eps_attribute")
+    return formula == Formula(**{name: getattr(formula, name) for name in read}) and len(formula.shape or ()) <= 1
+
+
 def _unfit_norm(norm: Any, kind: type) -> str | None:
     recipe = getattr(norm, "_fused_norm_recipe", None)
     if not isinstance(recipe, Recipe):
         return "is not a converted norm"
-    formula = recipe.formula
-    is_plain = not (formula.channels_first or formula.ranks or formula.group_size or len(recipe.arguments) > 1)
-    if not is_plain or len(formula.shape or ()) > 1 or (kind is BareNorm and (formula.weight or formula.bias)):
+    if not _is_plain(recipe.formula) or (kind is BareNorm and (recipe.formula.weight or recipe.formula.bias)):
         return "is another kind of norm than the library's"
     if type(norm).forward is not norm._fused_norm_origin[1] or recipe.reads.change(norm) is not None:
         return "has been patched or changed since `convert`"
@@ -82,20 +87,21 @@ def _is_intercepted(module: nn.Module) -> bool:
 
 
 @functools.cache
-def _positional_names(forward: Any) -> list[str]:
+def _signature(forward: Any) -> tuple[list[str], set[str], bool]:
+    """The names of its arguments after `self`, those without a default, and whether it takes any other keyword."""
     parameters = list(inspect.signature(forward).parameters.values())[1:]
-    return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    required = {each.name for each in named if each.default is each.empty}
+    return [each.name for each in named], required, len(named) < len(parameters)
 
 
 def named_arguments(family: Family, args: tuple, kwargs: Arguments) -> Arguments | None:
     """By the library's signature. None if the call is a wrong one, or has an argument that ours does not know."""
-    theirs, ours = _positional_names(family.cls.forward), family.our_parameters
+    theirs, (ours, required, passes_keywords_on) = _signature(family.cls.forward)[0], _signature(family.forward)
     arguments = dict(zip(theirs, args, strict=False)) | kwargs
-    unknown = arguments.keys() - ours.keys()
-    if len(arguments) != len(args) + len(kwargs) or (unknown and "kwargs" not in ours):
-        return None
-    is_complete = all(name in arguments or it.default is not it.empty or name == "kwargs" for name, it in ours.items())
-    return arguments if is_complete and unknown.isdisjoint({*theirs, *_DEPRECATED}) else None
+    unknown = arguments.keys() - ours
+    is_known = not unknown or (passes_keywords_on and unknown.isdisjoint(theirs) and unknown.isdisjoint(_DEPRECATED))
+    return arguments if is_known and len(arguments) == len(args) + len(kwargs) and required <= arguments.keys() else None
 
 
 def unfit_call(block: nn.Module, family: Family, arguments: Arguments) -> str | None:
