@@ -17,11 +17,11 @@ from ..functional import add_layer_norm, add_rms_norm, gated_layer_norm, gated_r
 from . import _layout
 from ._recipe import Formula, Mix, Recipe, compute
 
-_CUDA_HAS_KERNELS = has_kernels(torch.device("cuda"))
+CUDA_HAS_KERNELS = has_kernels(torch.device("cuda"))
 _PLAIN_TYPES = (Tensor, nn.Parameter, type(None))
 
 
-def _mix(input: Tensor, parameter: Tensor | None, second: Tensor | None) -> Mix:
+def mix_of(input: Tensor, parameter: Tensor | None, second: Tensor | None) -> Mix:
     parameter_dtype = torch.float32 if parameter is None else parameter.dtype
     second_dtype = None if second is None else second.dtype
     if torch_private.any_autocast():
@@ -36,7 +36,7 @@ def _unsuitable_input(formula: Formula, input: Any, second: Any) -> str | None:
         return "its input is not a tensor"
     if input.is_nested:
         return "its input is a nested tensor"
-    if not (input.is_cpu or (input.is_cuda and _CUDA_HAS_KERNELS)):
+    if not (input.is_cpu or (input.is_cuda and CUDA_HAS_KERNELS)):
         return f"there are no kernels for its input's device, {input.device}"
     if uses_torch_ops({"input": input}):  # its own are as good as the reference's, and ONNX has a single op for torch's
         return "forward-mode AD and functionalization need plain torch ops"
@@ -98,6 +98,12 @@ def _operands(recipe: Recipe, args: tuple, kwargs: dict[str, Any]) -> tuple | No
     return args if count == 2 else (args[0], None)
 
 
+def eps_of(formula: Formula, module: nn.Module) -> Any:
+    """As the module holds it now."""
+    eps = formula.eps if formula.eps_attribute is None else getattr(module, formula.eps_attribute, None)
+    return FLOAT32_EPS if eps is None and formula.eps == FLOAT32_EPS else eps
+
+
 def in_autocast_dtype(recipe: Recipe, output: Any) -> Any:
     """For a result that no kernel has narrowed already. A residual's sum keeps its dtype."""
     if isinstance(output, tuple) and recipe.formula.returns_sum:
@@ -117,16 +123,14 @@ def follow(recipe: Recipe, module: nn.Module, args: tuple, kwargs: dict[str, Any
     if reason is not None:
         return reason
 
-    eps = formula.eps if formula.eps_attribute is None else getattr(module, formula.eps_attribute, None)
-    if eps is None and formula.eps == FLOAT32_EPS:
-        eps = FLOAT32_EPS
+    eps = eps_of(formula, module)
     if eps is None or not (is_number(eps) and eps >= 0):  # torch.compile takes a numpy scalar for an array
         return "its eps is not a number of at least 0"
     parameter, device = bias if weight is None else weight, input.device
     for tensor in (weight, bias, second):
         if tensor is not None and tensor.device != device:  # its own forward may move them
             return "its arguments and parameters are not all on one device"
-    form = recipe.form(_mix(input, parameter, second))
+    form = recipe.form(mix_of(input, parameter, second))
     if isinstance(form, str):
         return form
 

@@ -32,7 +32,7 @@ _members_as_made: dict[type, dict[str, Any]] = {}
 _reasons_given: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
-def _is_only_traced(output: Any) -> bool:
+def is_only_traced(output: Any) -> bool:
     """Whether the call only built a graph or worked out shapes, which is not worth a warning."""
     if isinstance(output, torch.fx.Proxy) or torch_private.is_fake_tensor(output) or getattr(output, "is_meta", False):
         return True
@@ -41,7 +41,7 @@ def _is_only_traced(output: Any) -> bool:
 
 def _warn_once(module: nn.Module, reason: str, output: Any) -> None:
     given = _reasons_given.setdefault(module, set())
-    if reason not in given and not _is_only_traced(output):
+    if reason not in given and not is_only_traced(output):
         given.add(reason)
         message = f"A converted {type(module).__name__} is running its own forward, not fused_norm's kernels: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -60,7 +60,7 @@ def _restore(module: nn.Module, original: type) -> None:
         _set_recipe(module, _trials.recipe_of(module, Specimen(module, original)), options)
 
 
-def _members(cls: type) -> dict[str, Any]:
+def members_of(cls: type) -> dict[str, Any]:
     """Without the notes that pickle and torch.compile leave on a class."""
     return {name: value for name, value in vars(cls).items() if not name.startswith("__")}
 
@@ -109,7 +109,7 @@ def _subclass(original: Any, own_forward: Callable[..., Any]) -> Any:
         "__prepare_scriptable__": refuse_script,
     }
     subclass = type(original)(original.__name__, (original,), {**names, **methods, **data})
-    _members_as_made[subclass] = _members(subclass)
+    _members_as_made[subclass] = members_of(subclass)
     return subclass
 
 
@@ -124,7 +124,7 @@ def is_converted(module: nn.Module) -> bool:
     return is_ours or hasattr(type(module), "_fused_norm_recipe")
 
 
-def _bound_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+def bound_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Where wrappers hold the forward of the module's class: accelerate's on the module, diffusers' in its hooks."""
     links = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
     return [
@@ -135,8 +135,8 @@ def _bound_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     ]
 
 
-def _change_class(module: nn.Module, cls: Any) -> None:
-    bound = _bound_forwards(module)
+def change_class(module: nn.Module, cls: Any) -> None:
+    bound = bound_forwards(module)
     module.__class__ = cls
     for holder, name in bound:
         holder[name] = cls.forward.__get__(module)
@@ -147,7 +147,7 @@ def specimen_of(module: Any) -> Specimen:
     specimen = Specimen(module, original)
     if forward not in (None, type(module).forward):
         raise NotConvertible("it was converted, and its forward has been replaced since")
-    if "forward" in vars(module) and not _bound_forwards(module):
+    if "forward" in vars(module) and not bound_forwards(module):
         raise NotANorm("its forward has been replaced")
     return specimen
 
@@ -155,8 +155,8 @@ def specimen_of(module: Any) -> Specimen:
 def revert_module(module: Any) -> None:
     """A module keeps its class if that has been patched or subclassed since `convert`, as by `fully_shard`."""
     cls = type(module)
-    if _members(cls) == _members_as_made.get(cls):
-        _change_class(module, cls._fused_norm_origin[0])
+    if members_of(cls) == _members_as_made.get(cls):
+        change_class(module, cls._fused_norm_origin[0])
         vars(module).pop("_fused_norm_recipe", None)
     elif hasattr(cls, "_fused_norm_recipe"):
         vars(module)["_fused_norm_recipe"] = None
@@ -174,7 +174,7 @@ def snapshot(model: nn.Module) -> Snapshot:
 def restore(snapshot: Snapshot) -> None:
     for module, cls, marks in snapshot:
         if marks or _marks(module):  # a lazy module changes its own class
-            _change_class(module, cls)
+            change_class(module, cls)
         for name in _marks(module):
             del vars(module)[name]
         vars(module).update(marks)
@@ -209,7 +209,7 @@ def convert_module(module: nn.Module, options: Options, refusals: dict[tuple, No
     recipe = _new_recipe(module, specimen, refusals)
     if not keeps_its_class:
         try:
-            _change_class(module, _subclass(specimen.cls, specimen.cls.forward))
+            change_class(module, _subclass(specimen.cls, specimen.cls.forward))
         except Exception as error:  # a metaclass or __init_subclass__ may raise anything
             raise NotConvertible(f"its class cannot be subclassed ({error})") from None
     _set_recipe(module, recipe, options)

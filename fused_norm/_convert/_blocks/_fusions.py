@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.options import FLOAT32_EPS
 from ...functional import add_layer_norm, add_rms_norm, layer_norm, rms_norm, rotary_layer_norm, rotary_rms_norm
 from .. import _call
 from .._recipe import Formula
@@ -20,11 +19,10 @@ def formula_of(norm: Any) -> Formula:
 def operands(norm: Any) -> dict[str, Any]:
     """As the module holds them now."""
     formula = formula_of(norm)
-    eps = formula.eps if formula.eps_attribute is None else getattr(norm, formula.eps_attribute, None)
     return {
         "weight": formula.weight and getattr(norm, formula.weight, None),
         "bias": formula.bias and getattr(norm, formula.bias, None),
-        "eps": FLOAT32_EPS if eps is None and formula.eps == FLOAT32_EPS else eps,
+        "eps": _call.eps_of(formula, norm),
         "zero_centered": formula.zero_centered,
     }
 
@@ -35,7 +33,7 @@ def _promoted(*dtypes: torch.dtype) -> torch.dtype:
 
 def _dtype_from(norm: Any, rows: Tensor, held: dict[str, Any]) -> torch.dtype:
     """What the norm would return for such rows. Where the recipe does not say, a call without rows does."""
-    form = norm._fused_norm_recipe.form(_call._mix(rows, held["bias" if held["weight"] is None else "weight"], None))
+    form = norm._fused_norm_recipe.form(_call.mix_of(rows, held["bias" if held["weight"] is None else "weight"], None))
     return norm(rows[:0]).dtype if isinstance(form, str) else form.out_dtype
 
 

@@ -16,7 +16,7 @@ from ._fusions import formula_of, operands
 _DEPRECATED = {"past_key_values"}  # which a decorator of transformers renames, and so must not pass through
 
 
-def part_of(block: nn.Module, path: str) -> Any:
+def part_of(block: Any, path: str) -> Any:
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), block)
 
 
@@ -101,12 +101,14 @@ def named_arguments(family: Family, args: tuple, kwargs: Arguments) -> Arguments
     arguments = dict(zip(theirs, args, strict=False)) | kwargs
     unknown = arguments.keys() - ours
     is_known = not unknown or (passes_keywords_on and unknown.isdisjoint(theirs) and unknown.isdisjoint(_DEPRECATED))
-    return arguments if is_known and len(arguments) == len(args) + len(kwargs) and required <= arguments.keys() else None
+    return (
+        arguments if is_known and len(arguments) == len(args) + len(kwargs) and required <= arguments.keys() else None
+    )
 
 
 def unfit_call(block: nn.Module, family: Family, arguments: Arguments) -> str | None:
     x: Any = arguments["hidden_states"]
-    if not (is_activation(x, x, (None, None, None)) and (x.is_cpu or (x.is_cuda and _call._CUDA_HAS_KERNELS))):
+    if not (is_activation(x, x, (None, None, None)) and (x.is_cpu or (x.is_cuda and _call.CUDA_HAS_KERNELS))):
         return "its input is not a plain tensor of 3 dimensions, with a dtype and a device that the kernels take"
     for path, kind in family.parts(block).items():
         part = part_of(block, path)

@@ -63,7 +63,7 @@ def _call(block: nn.Module, original: Any, family: Family, args: tuple, kwargs: 
         )
         if reason is None:
             return family.forward(block, **arguments)
-    if reason not in seen.reasons and not _converted._is_only_traced(args[0] if args else kwargs.get("hidden_states")):
+    if reason not in seen.reasons and not _converted.is_only_traced(args[0] if args else kwargs.get("hidden_states")):
         seen.reasons.add(reason)
         message = f"A converted {type(block).__name__} is running its own forward, not the fused one: {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -126,13 +126,13 @@ def obstacle(block: Any, family: Family) -> str | None:
     if original.__reduce__ is not object.__reduce__ or original.__reduce_ex__ is not object.__reduce_ex__:
         return "it has its own way of being pickled"
     return (
-        "its forward has been replaced" if "forward" in vars(block) and not _converted._bound_forwards(block) else None
+        "its forward has been replaced" if "forward" in vars(block) and not _converted.bound_forwards(block) else None
     )
 
 
-def take(block: nn.Module) -> None:
+def take(block: Any) -> None:
     if not hasattr(block, "_fused_norm_block_origin"):
-        _converted._change_class(block, _subclass(type(block)))
+        _converted.change_class(block, _subclass(block.__class__))
     vars(block)["_fused_norm_block"] = True
     _seen.pop(block, None)
 
@@ -140,7 +140,7 @@ def take(block: nn.Module) -> None:
 def give_back(module: nn.Module) -> None:
     """If our subclass has been patched or subclassed since, as by `fully_shard`, it stays and passes every call on."""
     vars(module).pop("_fused_norm_block", None)
-    members = _converted._members(type(module))
+    members = _converted.members_of(type(module))
     origin = members.pop("_fused_norm_block_origin", None)
     if origin is not None and members == {"forward": origin[1]}:
-        _converted._change_class(module, origin[0])
+        _converted.change_class(module, origin[0])

@@ -10,6 +10,7 @@ from ._family import Arguments, Draw, Family, Norm, Trials
 from ._fusions import norm_and_rotate
 from ._guards import are_angles
 
+_PARTS: dict[str, type] = {"q_norm": Norm, "k_norm": Norm}
 _CONFIGS = {"Qwen3": "Qwen3Config", "Qwen3Moe": "Qwen3MoeConfig", "Gemma3": "Gemma3TextConfig"}
 _TRIAL_ATTENTION = "fused_norm_trial"
 _TRIAL_SETTINGS = {
@@ -82,6 +83,6 @@ def trials(cls: Any, draw: Draw) -> Trials:
 
 def attention(cls: Any) -> Family:
     library = sys.modules[cls.__module__]
-    parts, replaced = {"q_norm": Norm, "k_norm": Norm}, ((library, "apply_rotary_pos_emb"), (library, "rotate_half"))
+    replaced = (library, "apply_rotary_pos_emb"), (library, "rotate_half")
     forward = functools.partial(_forward, library)
-    return Family(cls, forward, lambda _: parts, replaced, _accepts, functools.partial(trials, cls), _twins)
+    return Family(cls, forward, lambda _: _PARTS, replaced, _accepts, functools.partial(trials, cls), _twins)

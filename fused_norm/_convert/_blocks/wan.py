@@ -12,7 +12,7 @@ from ._guards import are_angles, is_activation, part_of
 
 
 def _attend(attn: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    q, k, v = library._get_qkv_projections(attn, x, None)
+    q, k, v = library._get_qkv_projections(attn, x, x)
     angles = cos[..., ::2].contiguous(), sin[..., 1::2].contiguous()  # the library reads only these, too
     q = norm_and_rotate(attn.norm_q, q, angles, interleaved=True, heads=attn.heads)
     k = norm_and_rotate(attn.norm_k, k, angles, interleaved=True, heads=attn.heads)
