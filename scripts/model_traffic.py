@@ -263,8 +263,8 @@ def count(name: str, variant: str, training: bool) -> Count:
     model = model.bfloat16().to_empty(device="cpu").train(training)
     for stream in tensors_in(inputs[0]):
         stream.requires_grad_(training)
-    if options is not None:
-        fused_norm.convert(model, **options)
+    if options is not None and not (report := fused_norm.convert(model, **options)).converted:
+        raise RuntimeError(str(report))
     with torch.set_grad_enabled(training):
         return compiled_count(model, inputs) if is_compiled else eager_count(model, inputs, options is not None)
 

@@ -145,6 +145,12 @@ FAMILIES = list(_BUILDERS)
 DIFFUSION, LANGUAGE = FAMILIES[:4], FAMILIES[4:]
 
 
+def families(*by_default, among=FAMILIES):
+    """Parametrizes a test. The other families are exhaustive."""
+    marked = [pytest.param(family, marks=[pytest.mark.exhaustive] * (family not in by_default)) for family in among]
+    return pytest.mark.parametrize("family", marked)
+
+
 def build(family, seed=0):
     """The norms' weights are made to differ, so that taking the wrong one shows."""
     torch.manual_seed(seed)

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 from backends import HAS_GPU, running_on
-from block_cases import FAMILIES, LANGUAGE, assert_match, build, error, fusions_launched
+from block_cases import FAMILIES, LANGUAGE, assert_match, build, error, families, fusions_launched
 
 import fused_norm
 
@@ -32,7 +32,7 @@ def test_on_cuda(family):
         assert_match(case.fused_results(converted), case.results(case.model))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@families("flux", "wan", "qwen3")
 def test_bf16_is_no_further_from_float64_than_the_original(family):
     """Summed over three models, since the error of one is noisy. The inputs and weights are exact in bf16."""
     squares = torch.zeros(2, 2, dtype=torch.float64)

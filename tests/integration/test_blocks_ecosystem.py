@@ -6,7 +6,7 @@ import functools
 
 import pytest
 import torch
-from block_cases import DIFFUSION, FAMILIES, assert_match, build, fusions_launched
+from block_cases import DIFFUSION, assert_match, build, families, fusions_launched
 from stack_cases import LOOPBACK
 from torch.utils.checkpoint import checkpoint
 
@@ -14,11 +14,6 @@ import fused_norm
 
 pytestmark = [pytest.mark.filterwarnings("error:A converted"), pytest.mark.usefixtures("on_the_cpu_kernels")]
 in_both_orders = pytest.mark.parametrize("converts_first", [True, False], ids=["then", "before"])
-
-
-def families(*by_default, among=FAMILIES):
-    marked = [pytest.param(family, marks=[pytest.mark.exhaustive] * (family not in by_default)) for family in among]
-    return pytest.mark.parametrize("family", marked)
 
 
 def pair(case, prepare, converts_first=True):

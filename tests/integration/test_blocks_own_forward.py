@@ -266,15 +266,9 @@ def compiled_ops(block, args, kwargs):
     return ops
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("family", "index"),
-    [
-        ("flux", -1),
-        *(
-            pytest.param(family, 0, marks=pytest.mark.exhaustive)
-            for family in ("flux", "wan", "sd3", "qwen3", "gemma3")
-        ),
-    ],
+    ("family", "index"), [("flux", 0), ("flux", -1), ("wan", 0), ("sd3", 0), ("qwen3", 0), ("gemma3", 0)]
 )
 @torch.no_grad()
 def test_the_compiler_is_given_the_original_ops(family, index):
