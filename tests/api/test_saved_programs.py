@@ -25,6 +25,7 @@ class EveryForm(torch.nn.Module):
 
     def forward(self, x, residual):
         w, b = self.weight, self.bias
+        table, positions = w.detach().view(2, 2, 4), (x[..., 0] > 0).int()
         trainable = [
             fused_norm.layer_norm(x, WIDTH, w, b, 0.1, persistent=True),
             fused_norm.rms_norm(x, (2, WIDTH), round_before_weight=True, out_dtype=torch.bfloat16),
@@ -33,6 +34,8 @@ class EveryForm(torch.nn.Module):
             fused_norm.gated_rms_norm(x, residual, WIDTH, w, activation="sigmoid", gate_first=True, group_size=4),
             fused_norm.layer_norm(x, WIDTH, residual[:, :1], b, addend=residual),
             *fused_norm.add_rms_norm(x, residual, WIDTH, w, multiplier=b),
+            fused_norm.rotary_rms_norm(x, *residual.detach().chunk(2, -1), WIDTH, w),
+            fused_norm.rotary_layer_norm(x, *table, (2, WIDTH), interleaved=True, positions=positions),
         ]
         x, residual, w, b = (tensor.detach() for tensor in (x, residual, w, b))
         by_row = fused_norm.layer_norm_fp8(x, WIDTH, w, b, residual=residual)
@@ -50,6 +53,7 @@ PROGRAMS = {
     "0.1.0": (("forward", "add_", "forward_fp8", "backward"), 13),
     "0.1.0+fusions": (("forward_v2", "add_v2_", "forward_blocks", "backward_v2"), 9),
     "0.1.0+dynamic": (("forward", "forward_v2", "forward_blocks", "backward"), 9),
+    "0.2.0": (("norm", "norm_backward"), 0),
 }
 
 
