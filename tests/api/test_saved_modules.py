@@ -60,6 +60,11 @@ KINDS = {
     "fla.FusedRMSNormSwishGate": lambda: fla.FusedRMSNormSwishGate(16, eps=0.1),
     "fla.RMSNormGated": lambda: fla.RMSNormGated(16, 0.1, group_size=8),
     "fla.L2Norm": lambda: fla.L2Norm(0.1),
+    "fla.LayerNorm": lambda: fla.LayerNorm(16, bias=True, eps=0.1),
+    "fla.RMSNorm": lambda: fla.RMSNorm(16, eps=0.1, zero_centered_weight=True),
+    "fla.GroupNorm": lambda: fla.GroupNorm(2, 16, eps=0.1, is_rms_norm=True),
+    "fla.RMSNormLinear": lambda: fla.RMSNormLinear(16, eps=0.1),
+    "fla.FusedRMSNormGatedLinear": lambda: fla.FusedRMSNormGatedLinear(16, eps=0.1),
 }
 
 
@@ -68,7 +73,9 @@ def describe(module):
 
 
 def run(kind, module, input):
-    return module(input, input.cos()) if "Gate" in kind else module(input)
+    gate = [input.cos()] if "Gate" in kind else []
+    linear = [torch.eye(16, device=input.device).flip(0), None] if "Linear" in kind else []
+    return module(input, *gate, *linear)
 
 
 def gradients(kind, module, input):

@@ -28,11 +28,12 @@ KERNELS = {
 FUSED_KERNELS = {
     "multiplier": rb"7forwardINS0_20LeanModulatedForwardILNS_4NormE1ENS0_8BFloat16EEENS0_7Looping",
     "blocks": rb"7forwardINS0_19GeneralBlockForwardILi8EEENS0_7Looping",
+    "lean_blocks": rb"7forwardINS0_16LeanBlockForwardILNS_11BlockFormatE0ENS0_6AbsentEEENS0_7Looping",
 }
 WAITS = {
     "bar.sync": (
         rb"bar\.sync\s+0;",
-        {"looping": 2, "one_shot": 1, "backward": 6, "finalize": 1, "multiplier": 2, "blocks": 4},
+        {"looping": 2, "one_shot": 1, "backward": 6, "finalize": 1, "multiplier": 2, "blocks": 4, "lean_blocks": 2},
     ),
     "cp.async.wait_group": (rb"cp\.async\.wait_group \d;", {"looping": 4, "backward": 4}),
     "cp.async.commit_group": (rb"cp\.async\.commit_group;", {"looping": 2, "backward": 2}),
@@ -73,7 +74,8 @@ def run_cases():
         case = make_case(Backend("cuda", "cpu"), "rms", (40, 768), residual=BF16, multiplier=True, persistent=True)
         case.check()
         for quantized in (fused_norm.quantized_layer_norm, fused_norm.quantized_rms_norm):
-            quantized(case.input.repeat(4, 1), 768, format="fp8_1x128", persistent=True)
+            for rounds in (False, True):  # a lean instance, then the general one
+                quantized(case.input.repeat(4, 1), 768, format="fp8_1x128", round_before_weight=rounds, persistent=True)
             quantized(case.input.view(-1, 128), 128, format="fp8_1x128", persistent=True)  # no barrier in its reduction
     with simulator.simulate("sm_90", sm_count=20), tuned(gpu.module, backward_min_rows=1):
         check((40, 2048))  # with more partial rows than one warp of finalize takes

@@ -21,6 +21,7 @@ from cases import (
 )
 from fp8 import check_fp8
 from model_calls import FORMS, READ_ONCE_ON_AN_A100, quantize
+from rotary_cases import rotary_case
 from simulator import runtime, simulate
 
 import fused_norm
@@ -61,6 +62,8 @@ def check_fusions(backend, norm, dtype, persistent):
         per_row = {"weight": (3, width)}
         for form in (*forms, per_row, *({"residual": dtype, "multiplier": True, **more} for more in ({}, per_row))):
             make_case(backend, norm, (3, width), dtype, persistent=persistent, **form).check()
+    for pairs in (8, 3):
+        rotary_case(backend, norm, (3, 2, 32), dtype, pairs=pairs, persistent=persistent).check()
     x = torch.randn(3, 512).to(dtype)
     for format, residual in itertools.product(BLOCKS, (None, x)):
         options = {"format": format, "residual": residual, "keep_output": True, "persistent": persistent}

@@ -54,7 +54,7 @@ def test_load_on_an_h200(model):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("form", FORMS)
 def test_load_of_the_usual_options(form):
-    budget = {"LayerNorm to fp8_1x128": 1.25, "LayerNorm, LayerScale, fp32 stream": 1.05}.get(form, 0.95)
+    budget = 1.25 if form == "LayerNorm to fp8_1x128" else 0.95
     for width, dtype in zip(USUAL_WIDTHS, (F16, BF16), strict=True):
         for direction in FORMS[form].directions:
             assert 0.25 < count_form(form, direction, width, dtype).load <= budget, (width, direction)

@@ -12,7 +12,7 @@ from machine_code import Instruction, cuobjdump, disassemble, walk
 from model_calls import serving_launches
 from simulator import architectures, load_module
 
-KERNELS, FP8_KERNELS = 259, 33  # with the stubs
+KERNELS, FP8_KERNELS = 261, 33  # with the stubs
 BITS = {"Absent": 0, "Float8": 8, "Half": 16, "BFloat16": 16, "Float": 32}
 PLAIN_LEAN = r"Lean(Forward|Backward)<"
 GLOBAL_ACCESSES = ("LDG", "LDGSTS", "STG", "LD", "ST", "ATOMG", "REDG")

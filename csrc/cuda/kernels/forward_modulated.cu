@@ -8,6 +8,13 @@ struct LeanModulatedForward : LeanForward<kNorm, Format, Format, Format> {
   static constexpr Stage kMultiplier = Stage::kAlways;
 };
 
+// LayerScale under autocast, whose residual stream is in fp32.
+template <typename Format>
+struct LeanWideModulatedForward : LeanForward<Norm::kLayer, Format, Float, Format> {
+  static constexpr Stage kMultiplier = Stage::kAlways;
+  static constexpr bool kHasOneShot = false;
+};
+
 template <int kPack>
 struct GeneralModulatedForward : GeneralForward<Norm::kLayer, kPack> {
   using Index = uint32_t;
@@ -19,7 +26,9 @@ struct GeneralModulatedForward : GeneralForward<Norm::kLayer, kPack> {
 Kernel modulated_forward_kernel(const ForwardArgs& args, Needs needs) {
   const Kernel lean = choose<LeanModulatedForward<Norm::kLayer, BFloat16>,  //
                              LeanModulatedForward<Norm::kLayer, Half>,      //
-                             LeanModulatedForward<Norm::kRms, BFloat16>>(args, needs);
+                             LeanModulatedForward<Norm::kRms, BFloat16>,    //
+                             LeanWideModulatedForward<BFloat16>,            //
+                             LeanWideModulatedForward<Half>>(args, needs);
   return lean ? lean : choose_by_pack<GeneralModulatedForward>(args, needs);
 }
 
