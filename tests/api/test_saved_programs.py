@@ -53,7 +53,7 @@ PROGRAMS = {
     "0.1.0": (("forward", "add_", "forward_fp8", "backward"), 13),
     "0.1.0+fusions": (("forward_v2", "add_v2_", "forward_blocks", "backward_v2"), 9),
     "0.1.0+dynamic": (("forward", "forward_v2", "forward_blocks", "backward"), 9),
-    "0.2.0": (("norm", "norm_backward"), 0),
+    "0.2.0": (("norm", "norm_backward"), 24),
 }
 
 
