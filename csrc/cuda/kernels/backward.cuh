@@ -98,11 +98,15 @@ FUSED_NORM_DEVICE void backward_rows(const BackwardLaunch& launch) {
     if (!kIsShortOfRegisters) upcoming = load_statistics(ring.position(1));
 
     ring.wait();
-    Values dx = grad_output.read(ring, columns);
-    if constexpr (Tile::kRotates) Rotation<Traits>(args.rotary, layout.heads, row, tile).apply(dx, -1);
+    Values dx;
+    if constexpr (Tile::kRotates) {  // first, while the angles can have the registers of xhat
+      dx = grad_output.read(ring, columns);
+      Rotation<Traits>(args.rotary, layout.heads, row, tile).apply(dx, -1);
+    }
 
     // Find xhat again. A gate that comes first leaves the derivatives of its product by the input and by the gate.
     Values xhat = saved.read(ring, columns), by_input, by_gate;
+    if constexpr (!Tile::kRotates) dx = grad_output.read(ring, columns);
     when<Traits::kGateFirst>(gates_first, [&] {
       const Values gates = gate.read(ring, columns);
       each([&](int i) {
