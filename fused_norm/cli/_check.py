@@ -26,6 +26,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 def _misses(name: str, norm: str, dtype: str, device: torch.device) -> Iterator[str]:
     op = OPS[name]
     for width in dict.fromkeys([*_WIDTHS, op.shape[1]]):
+        width -= width % 2 if op.rotary else 0
         if width % op.block == 0:
             rows = _ROWS_IF_WIDE if width >= _WIDE else _ROWS
             case = cases.Case(norm, name, "forward" if op.output_bits else "both", dtype, rows, width)

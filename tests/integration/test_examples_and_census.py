@@ -39,7 +39,7 @@ def test_training_learns_the_same_alone_and_under_torchrun():
 
 
 def test_serving():
-    assert run("examples/serve.py").count("match plain PyTorch") == 2
+    assert run("examples/serve.py").count("match plain PyTorch") == 3
 
 
 def test_converting_a_small_flux(capsys):

@@ -1,11 +1,11 @@
 """The rotary norms' results, by the accuracy rule and bit for bit."""
 
+import random
+
 import pytest
 import torch
 from backends import Backend, forbid_copies, running_on
 from cases import BF16, BY_ROW, DTYPES, F16, F32, NORMS, assert_same_bits, assert_same_results, short
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from rotary_cases import TABLE_ROWS, rotary_case
 from simulator import simulate
 
@@ -195,17 +195,18 @@ def test_no_rows(backend, table):
     assert results["output"].shape == (0, 3, 16) and not results["grad_weight"].any()
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(st.data())
-def test_random_calls(native, data):
+@pytest.mark.parametrize("seed", range(60))
+def test_random_calls(native, seed):
+    generator = random.Random(seed)
+
     def one_of(*values):
-        return data.draw(st.sampled_from(values))
+        return generator.choice(values)
 
     unit = one_of(1, 4, 8)
-    half = data.draw(st.integers(1, 24))
+    half = generator.randint(1, 24)
     leading = (one_of(1, 2), one_of(1, 3, 17), one_of(1, 2, 5))
     options = {
-        "pairs": unit * data.draw(st.integers(1, half)),
+        "pairs": unit * generator.randint(1, half),
         "across": one_of(False, True) and leading[-1] > 1,
         "angles": one_of(*DTYPES),
         "varies": tuple(one_of(1, size) for size in leading),
@@ -215,5 +216,4 @@ def test_random_calls(native, data):
         "parameters": one_of(*DTYPES),
         "persistent": one_of(False, True),
     }
-    torch.manual_seed(half)
     rotary_case(native, one_of(*NORMS), (*leading, 2 * unit * half), one_of(*DTYPES), **options).check()

@@ -77,7 +77,7 @@ class Case:
 
     @property
     def head_width(self) -> int:
-        return self.width // math.gcd(self.width // 2, self.form.heads) if self.width % 2 == 0 else self.width
+        return self.width // math.gcd(self.width // 2, self.form.heads)
 
     @property
     def angle_dtype(self) -> torch.dtype:
@@ -162,8 +162,8 @@ def combine(
     for case in cases:
         if case.width % case.form.block:
             raise ValueError(f"{case.op} needs a width that is a multiple of {case.form.block}, got {case.width}")
-        if case.form.rotary and case.width < 2:
-            raise ValueError(f"{case.op} needs a width of at least 2, got {case.width}")
+        if case.form.rotary and case.width % 2:
+            raise ValueError(f"{case.op} needs an even width, got {case.width}")
     return cases
 
 
