@@ -4,7 +4,6 @@ import copy
 import itertools
 import pickle
 
-import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -117,7 +116,9 @@ def test_each_gradient_alone(backend, name):
 
 
 @pytest.mark.parametrize(
-    "make", [float, torch.tensor, numpy.float64, lambda _: 3], ids=["float", "0-dim", "numpy", "int"]
+    "make",
+    [float, torch.tensor, lambda value: pytest.importorskip("numpy").float64(value), lambda _: 3],
+    ids=["float", "0-dim", "numpy", "int"],
 )
 @pytest.mark.parametrize("shape", [(D,), (H, D)], ids=str)
 def test_a_multiplier_without_dimensions(backend, make, shape):
