@@ -91,7 +91,8 @@ def _operands(recipe: Recipe, args: tuple, kwargs: dict[str, Any]) -> tuple | No
     if kwargs or len(args) != count:
         if len(args) > len(names) or any(name not in names[len(args) :] for name in kwargs):
             return None
-        given = {**recipe.defaults, **dict(zip(names, args, strict=False)), **kwargs}
+        # torch 2.4 cannot compile a zip of unequal lengths.
+        given = {**recipe.defaults, **dict(zip(names[: len(args)], args, strict=True)), **kwargs}
         if len(given) < len(names) or any(given[name] is not recipe.defaults[name] for name in names[count:]):
             return None
         args = tuple([given[name] for name in names[:count]])
