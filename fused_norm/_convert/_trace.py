@@ -11,6 +11,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from .._core import torch_private
 from ._record import ALREADY_FUSED, Record
@@ -23,6 +24,7 @@ _PLAIN_TORCH = re.compile(
 _PLAIN_OWNERS = (type(None), Tensor, str, bytes, tuple, list, dict, set)  # torch's ops have none
 _PLAIN_MODULES = ("builtins", "math", "_operator", "_abc", "torch")
 _OTHER_BUILTINS = ("print", "open", "input", "globals", "vars", "eval", "exec", "setattr")
+_OWN_GRADIENTS = "its forward uses an autograd.Function or a grad mode, which may change its gradients"
 
 
 def module_of(globals: dict[str, Any]) -> str:
@@ -56,6 +58,8 @@ class _Trace:
         elif event == "call":
             self._enter(frame)
         elif event == "c_call" and not _is_plain_builtin(argument, frame):
+            if isinstance(argument.__self__, type(Function)):  # whose `apply` is a builtin from torch 2.14 on
+                self._record.refuse(_OWN_GRADIENTS)
             self._record.refuse(f"its forward calls `{argument.__qualname__}`, which `convert` does not follow")
 
     def _enter(self, frame: Any) -> None:
@@ -69,7 +73,7 @@ class _Trace:
         elif package == "fused_norm" and not is_ours:
             self._record.refuse(ALREADY_FUSED)
         elif module.startswith("torch.autograd"):
-            self._record.refuse("its forward uses an autograd.Function or a grad mode, which may change its gradients")
+            self._record.refuse(_OWN_GRADIENTS)
         elif package == "importlib" or (enters_torch and not _PLAIN_TORCH.match(f"{module}.{name}")):
             self._record.refuse(f"its forward calls `{module}.{name}`, which `convert` does not follow")
         elif not is_ours and module != nn.Module.__module__:
